@@ -1,0 +1,1 @@
+"""The model. It knows nothing of the cluster."""

@@ -1,0 +1,138 @@
+"""Self-attention over unpadded sequences, by the fastest kernel that honours dropout."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from codistill.bert.batch import Batch
+from codistill.bert.config import BertConfig
+from codistill.bert.dropout import keep_mask
+from codistill.bert.rotary import rotate
+
+
+class SelfAttention(nn.Module):
+    """Query, key and value come from one multiplication, but remain three parameters.
+
+    LAMB takes a trust ratio for each tensor, so one fused parameter would change the update.
+    """
+
+    def __init__(
+        self, config: BertConfig, bias: bool, dropout: float, window: int | None = None
+    ) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.query, self.key, self.value, self.out = (
+            nn.Linear(width, width, bias) for _ in range(4)
+        )
+        self.heads, self.dropout, self.window = config.num_attention_heads, dropout, window
+
+    def forward(
+        self, x: Tensor, batch: Batch, keep: Tensor | None, angles: Tensor | None = None
+    ) -> Tensor:
+        """Attend over `x`, `[tokens, width]`. With `keep`, return only those rows."""
+        parts = self.query, self.key, self.value
+        weight = torch.cat([part.weight for part in parts])
+        bias = None if self.query.bias is None else torch.cat([part.bias for part in parts])
+        qkv = F.linear(x, weight, bias).view(len(x), 3, self.heads, -1)
+        if angles is not None:
+            qkv = rotate(qkv, angles)
+        context = attend(qkv, batch, self.dropout if self.training else 0.0, self.window)
+        return self.out(select(context, keep))
+
+
+def select(x: Tensor, keep: Tensor | None) -> Tensor:
+    return x if keep is None else x.index_select(0, keep)
+
+
+def attend(qkv: Tensor, batch: Batch, dropout: float, window: int | None) -> Tensor:
+    """From `[tokens, 3, heads, size]` to `[tokens, heads × size]`.
+
+    A token sees its own sequence, and with `window` only that far to each side.
+    """
+    if window is not None and window >= batch.max_length - 1:
+        window = None
+    if _has_flash(qkv.device, qkv.dtype, qkv.shape[-1]):
+        return flash_attend(qkv, batch, dropout, window)
+    sizes = [count * length for count, length in batch.runs]
+    contexts = []
+    for run, (count, length) in zip(qkv.split(sizes), batch.runs, strict=True):
+        run = run.unflatten(0, (count, length))
+        bias = None if window is None else _window_bias(length, window, qkv)
+        if dropout and qkv.device.type == "cpu":
+            context = _DropoutAttention.apply(run, bias, dropout)
+        else:
+            query, key, value = (part.transpose(1, 2) for part in run.unbind(2))
+            context = F.scaled_dot_product_attention(query, key, value, bias, dropout)
+        contexts.append(context.transpose(1, 2).reshape(count * length, -1))
+    return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
+
+
+@cache
+def _has_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    return (
+        device.type == "cuda"
+        and dtype in (torch.float16, torch.bfloat16)
+        and head_size % 8 == 0
+        and head_size <= 128
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+def flash_attend(qkv: Tensor, batch: Batch, dropout: float, window: int | None) -> Tensor:
+    # The operator beneath torch's `varlen_attn`, whose public form takes no dropout.
+    context = torch.ops.aten._flash_attention_forward(
+        *qkv.unbind(1),
+        batch.offsets,
+        batch.offsets,
+        batch.max_length,
+        batch.max_length,
+        dropout,
+        is_causal=False,
+        return_debug_mask=False,
+        window_size_left=window,
+        window_size_right=window,
+    )[0]
+    return context.flatten(1)
+
+
+def _window_bias(length: int, window: int, like: Tensor) -> Tensor:
+    far = like.new_full((length, length), -torch.inf)
+    return far.triu(window + 1) + far.tril(-window - 1)
+
+
+class _DropoutAttention(torch.autograd.Function):
+    """Attention with dropout on CPUs, where torch's fused kernel takes none.
+
+    Beside torch's fallback it draws cheaper masks and keeps 5 bytes for each weight, not 12.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, bias: Tensor | None, rate: float) -> Tensor:
+        parts = qkv.permute(2, 0, 3, 1, 4).clone(memory_format=torch.contiguous_format)
+        query, key, value = parts  # each [sequences, heads, length, size]
+        scores = query.mul_(qkv.shape[-1] ** -0.5) @ key.mT
+        if bias is not None:
+            scores += bias
+        weights = scores.softmax(-1)
+        mask, ctx.factor = keep_mask(weights.shape, rate)
+        ctx.save_for_backward(parts, weights, mask)
+        return (scores.copy_(mask).mul_(weights) @ value).mul_(ctx.factor)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        parts, weights, mask = ctx.saved_tensors
+        query, key, value = parts
+        gradients = torch.empty_like(parts)
+        d_query, d_key, d_value = gradients
+        upstream = upstream.contiguous() * ctx.factor
+        kept = mask.to(weights.dtype).mul_(weights)
+        torch.matmul(kept.mT, upstream, out=d_value)
+        d_scores = kept.mul_(upstream @ value.mT)
+        d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
+        torch.matmul(d_scores, key, out=d_query).mul_(parts.shape[-1] ** -0.5)
+        torch.matmul(d_scores.mT, query, out=d_key)
+        return gradients.permute(1, 3, 0, 2, 4), None, None

@@ -1,0 +1,62 @@
+"""BERT as published: post-norm, learnt positions, and a next-sentence head."""
+
+from torch import Tensor, nn
+
+from codistill.bert.activations import ACTIVATIONS
+from codistill.bert.attention import SelfAttention, select
+from codistill.bert.base import Bert, MaskedLMHead
+from codistill.bert.batch import Batch
+from codistill.bert.config import ClassicConfig
+from codistill.bert.dropout import dropout
+from codistill.losses import Logits
+
+
+def _norm(config: ClassicConfig) -> nn.LayerNorm:
+    return nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+
+
+class ClassicLayer(nn.Module):
+    def __init__(self, config: ClassicConfig) -> None:
+        super().__init__()
+        self.attention = SelfAttention(config, True, config.attention_probs_dropout_prob)
+        self.attention_norm = _norm(config)
+        self.up = nn.Linear(config.hidden_size, config.intermediate_size)
+        self.activation = ACTIVATIONS[config.hidden_act]
+        self.down = nn.Linear(config.intermediate_size, config.hidden_size)
+        self.mlp_norm = _norm(config)
+        self.dropout = config.hidden_dropout_prob
+
+    def forward(self, x: Tensor, batch: Batch, keep: Tensor | None) -> Tensor:
+        update = self.attention(x, batch, keep)
+        x = self.attention_norm(select(x, keep) + dropout(update, self.dropout, self.training))
+        update = self.down(self.activation(self.up(x)))
+        return self.mlp_norm(x + dropout(update, self.dropout, self.training))
+
+
+class ClassicBert(Bert):
+    config: ClassicConfig
+    heads = ("mlm", "nsp")
+
+    def __init__(self, config: ClassicConfig) -> None:
+        super().__init__(config)
+        width = config.hidden_size
+        self.positions = nn.Embedding(config.max_position_embeddings, width)
+        self.segments = nn.Embedding(config.type_vocab_size, width)
+        self.embedding_norm = _norm(config)
+        self.layers = nn.ModuleList(ClassicLayer(config) for _ in range(config.num_hidden_layers))
+        self.pooler = nn.Linear(width, width)
+        self.mlm = MaskedLMHead(config, config.hidden_act, _norm(config))
+        self.nsp = nn.Linear(width, 2)
+
+    def initial_(self, name: str, weight: Tensor) -> None:
+        nn.init.normal_(weight, std=self.config.initializer_range)
+
+    def forward(self, batch: Batch) -> dict[str, Logits]:
+        x = self.embed_words(batch) + self.segments(batch.segment_ids)
+        x = self.embedding_norm(x + self.positions(batch.positions))
+        x = dropout(x, self.config.hidden_dropout_prob, self.training)
+        first, masked = self.encode(self.layers, x, batch)
+        return {
+            "mlm": self.mlm(masked, self.words.weight),
+            "nsp": self.nsp(self.pooler(first).tanh()),
+        }

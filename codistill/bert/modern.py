@@ -1,0 +1,85 @@
+"""ModernBERT: pre-norm, rotary positions, a gated feed-forward, and no next-sentence head."""
+
+import math
+
+from torch import Tensor, nn
+
+from codistill.bert.activations import ACTIVATIONS
+from codistill.bert.attention import SelfAttention, select
+from codistill.bert.base import Bert, MaskedLMHead
+from codistill.bert.batch import Batch
+from codistill.bert.config import ModernConfig
+from codistill.bert.dropout import dropout
+from codistill.bert.rotary import rotary_angles
+from codistill.losses import Logits
+
+# These start smaller, so that the residual stream does not grow with depth.
+_OUTPUT_WEIGHTS = ("out.weight", "down.weight", "dense.weight", "decoder.weight")
+
+
+def _norm(config: ModernConfig) -> nn.LayerNorm:
+    return nn.LayerNorm(config.hidden_size, config.norm_eps, bias=config.norm_bias)
+
+
+class ModernLayer(nn.Module):
+    def __init__(self, config: ModernConfig, index: int) -> None:
+        super().__init__()
+        self.config = config
+        local = index % config.global_attn_every_n_layers != 0
+        self.theta = config.local_rope_theta if local else config.global_rope_theta
+        window = config.local_attention // 2 if local else None
+        # The embeddings have just been normalised when they reach the first layer.
+        self.attention_norm = _norm(config) if index else nn.Identity()
+        self.attention = SelfAttention(
+            config, config.attention_bias, config.attention_dropout, window
+        )
+        self.mlp_norm = _norm(config)
+        self.up = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.gate = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.activation = ACTIVATIONS[config.hidden_activation]
+        self.down = nn.Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
+
+    def forward(
+        self, x: Tensor, batch: Batch, keep: Tensor | None, angles: dict[float, Tensor]
+    ) -> Tensor:
+        update = self.attention(self.attention_norm(x), batch, keep, angles[self.theta])
+        x = select(x, keep) + dropout(update, self.config.attention_dropout, self.training)
+        normed = self.mlp_norm(x)
+        gated = self.activation(self.up(normed)) * self.gate(normed)
+        return x + self.down(dropout(gated, self.config.mlp_dropout, self.training))
+
+
+class ModernBert(Bert):
+    config: ModernConfig
+    heads = ("mlm",)
+
+    def __init__(self, config: ModernConfig) -> None:
+        super().__init__(config)
+        self.embedding_norm = _norm(config)
+        self.layers = nn.ModuleList(ModernLayer(config, n) for n in range(config.num_hidden_layers))
+        self.final_norm = _norm(config)
+        self.mlm = MaskedLMHead(
+            config,
+            config.classifier_activation,
+            _norm(config),
+            config.classifier_bias,
+            config.decoder_bias,
+        )
+
+    def initial_(self, name: str, weight: Tensor) -> None:
+        std = self.config.initializer_range
+        if name.endswith(_OUTPUT_WEIGHTS):
+            std /= math.sqrt(2 * self.config.num_hidden_layers)
+        limit = self.config.initializer_cutoff_factor * std
+        nn.init.trunc_normal_(weight, std=std, a=-limit, b=limit)
+
+    def forward(self, batch: Batch) -> dict[str, Logits]:
+        config = self.config
+        angles = {
+            theta: rotary_angles(batch.positions, batch.max_length, config.head_size, theta)
+            for theta in (config.global_rope_theta, config.local_rope_theta)
+        }
+        x = self.embedding_norm(self.embed_words(batch))
+        x = dropout(x, config.embedding_dropout, self.training)
+        _, masked = self.encode(self.layers, x, batch, angles)
+        return {"mlm": self.mlm(self.final_norm(masked), self.words.weight)}

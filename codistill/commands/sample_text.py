@@ -1,0 +1,24 @@
+"""Write the prose in Python's help topics and docstrings to a file, a sentence a line."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from codistill.data.sample_text import sample_documents
+from codistill.errors import InputError
+from codistill.flags import option, parse
+
+
+@dataclass(frozen=True)
+class SampleTextOptions:
+    output: Path = option("the file to create", positional=True)
+
+
+def run(argv: Sequence[str]) -> None:
+    output = parse(SampleTextOptions, argv, "codistill sample-text", __doc__).output
+    if output.exists():
+        raise InputError(f"{output} already exists; choose another name")
+    text = "\n\n".join("\n".join(document) for document in sample_documents())
+    output.parent.mkdir(parents=True, exist_ok=True)
+    output.write_text(text + "\n", encoding="utf-8")
+    print(f"{output}: {len(text.split()):,} words")

@@ -1,0 +1,115 @@
+"""The work that `prepare` gives each process: passages to tokens to masked rows on disk."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from random import Random
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from codistill.data.hdf5 import append_rows
+from codistill.data.masking import Masker
+from codistill.data.options import PrepareOptions
+from codistill.data.pairs import Pair, Span, make_pairs
+from codistill.data.rows import Rows
+from codistill.data.spool import partition, read_spool
+from codistill.data.vocabulary import Vocabulary
+from codistill.seeds import derive_seed
+
+PIECE_BYTES = 1 << 20
+"""Text in memory at a time. Random second segments come from within a piece."""
+
+# Shorter sentences, such as "Yes.", recur by chance and do not count as text in common.
+_DISTINCT_TOKENS = 4
+
+
+def fingerprints(spans: Sequence[Span]) -> set[int]:
+    return {
+        hash(tuple(sentence))
+        for span in spans
+        for sentence in span.sentences
+        if len(sentence) >= _DISTINCT_TOKENS
+    }
+
+
+def without(spans: Sequence[Span], banned: set[int]) -> Iterator[Span]:
+    """Cut out the sentences with these fingerprints, splitting their spans."""
+    for span in spans:
+        for drop, run in groupby(span.sentences, lambda ids: hash(tuple(ids)) in banned):
+            if not drop:
+                yield span._replace(sentences=list(run))
+
+
+@dataclass(frozen=True)
+class ShardMaker:
+    options: PrepareOptions
+    vocabulary: Vocabulary
+    spool: Path
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return self.vocabulary.text_tokenizer()
+
+    def tokenise(self, entries: np.ndarray) -> list[Span]:
+        spans = []
+        for passage in read_spool(self.spool, entries):
+            encodings = self._tokenizer.encode_batch_fast(passage.sentences)
+            if sentences := [ids for encoding in encodings if (ids := encoding.ids)]:
+                spans.append(Span(sentences, *passage[1:]))
+        return spans
+
+    def write_training(
+        self, group: int, entries: np.ndarray, held_out: np.ndarray
+    ) -> tuple[int, set[int]]:
+        """Write a shard for each copy of these passages, so that copies are met far apart.
+
+        Returns the number of rows, and which of the `held_out` fingerprints turned up.
+        """
+        rows, shared = 0, set[int]()
+        copies = self.options.dupe_factor
+        for number, piece in enumerate(partition(entries, PIECE_BYTES)):
+            spans = self.tokenise(piece)
+            shared.update(np.intersect1d(held_out, np.fromiter(fingerprints(spans), int)).tolist())
+            for copy in range(copies):
+                rows += self.write(spans, f"training_{group * copies + copy}", number)
+        return rows, shared
+
+    def write(self, spans: Sequence[Span], name: str, piece: int = 0) -> int:
+        """Add pairs made from `spans` to the shard called `name`, and return how many."""
+        options = self.options
+        seed = derive_seed(options.seed, name, piece)
+        rng = Random(seed)
+        room = options.max_seq_length - 3  # for [CLS] and two [SEP]
+        spans = [span._replace(sentences=list(_cut(span.sentences, room))) for span in spans]
+        pairs = list(make_pairs(spans, room, options.short_seq_prob, rng))
+        if pairs:
+            rng.shuffle(pairs)
+            rows = self._rows(pairs)
+            slots = options.predictions_per_seq
+            counts = np.clip(np.rint(rows.lengths * options.masked_lm_prob), 1, slots).astype(int)
+            masker = Masker.from_vocabulary(self.vocabulary, options.whole_word_masking)
+            path = self.spool.with_name(f"corpus_{name}.hdf5")
+            append_rows(path, masker.mask(rows, counts, seed), slots)
+        return len(pairs)
+
+    def _rows(self, pairs: Sequence[Pair]) -> Rows:
+        cls, sep = self.vocabulary.ids["[CLS]"], self.vocabulary.ids["[SEP]"]
+        tokens = np.zeros((len(pairs), self.options.max_seq_length), np.int32)
+        segments = np.zeros(tokens.shape, np.int8)
+        lengths = np.array([len(first) + len(second) + 3 for first, second, _ in pairs])
+        for row, (first, second, _) in enumerate(pairs):
+            tokens[row, : lengths[row]] = [cls, *first, sep, *second, sep]
+            segments[row, len(first) + 2 : lengths[row]] = 1
+        is_random = np.array([pair.is_random for pair in pairs])
+        return Rows(tokens, segments, lengths, np.full_like(tokens, -1), is_random)
+
+
+def _cut(sentences: list[list[int]], room: int) -> Iterator[list[int]]:
+    """Cut up any sentence that would not fit in a row, rather than lose most of it."""
+    for sentence in sentences:
+        step = len(sentence) if len(sentence) < room else room // 2
+        for start in range(0, len(sentence), step):
+            yield sentence[start : start + step]

@@ -1,0 +1,76 @@
+"""From requests for samples to rows, ahead of the training loop."""
+
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, Dataset
+
+from codistill.data.hdf5 import Limits
+from codistill.data.masking import Masker
+from codistill.data.order import Order
+from codistill.data.rows import Rows, concatenate
+from codistill.data.shards import Reader, Shard
+from codistill.errors import InputError
+
+
+class Request(NamedTuple):
+    seed: int
+    """Names the stream."""
+    first: int
+    size: int
+
+
+class Samples(Dataset):
+    """The rows for a request. They depend on nothing else, such as who reads them or when."""
+
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        shard_rows: Sequence[int],
+        limits: Limits,
+        masker: Masker | None = None,
+    ) -> None:
+        self.reader = Reader(shards, limits)  # It opens nothing until a worker asks.
+        self.order, self.masker = Order(shard_rows), masker
+
+    def read(self, request: Request) -> Rows:
+        runs = self.order.locate(*request)
+        rows = concatenate([self.reader.block(shard, block).take(n) for shard, block, n in runs])
+        if self.masker:
+            rows = self.masker.mask(rows, (rows.labels >= 0).sum(1), request.seed, request.first)
+        return rows
+
+    def __getitem__(self, request: Request) -> Rows | InputError:
+        try:
+            return self.read(request)
+        except InputError as error:
+            return error  # Raised in a worker, it would arrive wrapped in a traceback.
+
+
+def prefetch(samples: Samples, requests: Iterable[Request], workers: int) -> Iterator[Rows]:
+    """Answer the requests in order, from `workers` processes that read ahead."""
+    samples.reader.close()  # HDF5 handles do not survive a fork.
+    loader = DataLoader(
+        samples,
+        batch_size=None,
+        sampler=requests,
+        num_workers=workers,
+        prefetch_factor=4 if workers else None,
+        collate_fn=_unchanged,
+        worker_init_fn=_outlast_signals,
+    )
+    for rows in loader:
+        if isinstance(rows, InputError):
+            raise rows
+        yield rows
+
+
+def _unchanged(rows: Any) -> Any:
+    return rows
+
+
+def _outlast_signals(worker: int) -> None:
+    """Schedulers signal every process of a job. Workers end with their rank, not before it."""
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)

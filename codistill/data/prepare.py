@@ -1,0 +1,129 @@
+"""Raw text to a vocabulary and shards."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from codistill.data.examples import PIECE_BYTES, ShardMaker, fingerprints, without
+from codistill.data.options import PrepareOptions
+from codistill.data.spool import PASSAGE_CHARACTERS, partition, read_spool, write_spool
+from codistill.data.text import find_text_files, read_sentences
+from codistill.data.vocabulary import Vocabulary
+from codistill.errors import InputError, notice
+from codistill.host import available_cores
+
+# Past these sizes, more text means neither more memory nor more files.
+MAX_HELD_OUT_BYTES = 2 << 20
+MAX_VOCABULARY_BYTES = 128 << 20
+MAX_GROUPS = 256
+
+
+class Prepared(NamedTuple):
+    vocab_size: int
+    training_rows: int
+    test_rows: int
+
+
+def prepare(options: PrepareOptions) -> Prepared:
+    """Work in a scratch folder, and move the results into place only when all are made."""
+    output, lowercase = options.output_dir, options.do_lower_case
+    given = Vocabulary.read(options.vocab_file, lowercase) if options.vocab_file else None
+    files = find_text_files(options.text, exclude=output)
+    _check_unused(output, given)
+    output.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".prepare-", dir=output) as scratch:
+        spool = Path(scratch, "passages")
+        index = write_spool(_all_sentences(files, options), spool, options.seed)
+        if len(index) < 2:
+            raise InputError(
+                f"too little text in {', '.join(map(str, options.text))}: sentence pairs need two "
+                f"documents, or one of over {PASSAGE_CHARACTERS:,} characters"
+            )
+        test, training = _hold_out(index, options.test_fraction)
+        vocabulary = given or _train_vocabulary(spool, training, options)
+        maker = ShardMaker(options, vocabulary, spool)
+
+        test_spans = maker.tokenise(test)
+        training_rows, shared = _write_training(maker, training, fingerprints(test_spans))
+        if not training_rows:
+            raise InputError(f"no sentence pairs could be made from {options.text[0]}; add text")
+        test_rows = maker.write(list(without(test_spans, shared)), "test_0")
+        if options.test_fraction and not test_rows:
+            notice("nothing is held out: the text is too short, or all of it recurs in training")
+
+        vocabulary.write(output)
+        for shard in Path(scratch).glob("*.hdf5"):
+            shard.rename(output / shard.name)
+    return Prepared(len(vocabulary), training_rows, test_rows)
+
+
+def _check_unused(output: Path, given: Vocabulary | None) -> None:
+    vocab = output / "vocab.txt"
+    used = next(output.glob("*.hdf5"), None)
+    if not used and vocab.exists() and Vocabulary.read(vocab) != given:
+        used = vocab
+    if used:
+        raise InputError(f"{used} already exists; choose another --output_dir, or empty this one")
+
+
+def _all_sentences(files: list[Path], options: PrepareOptions) -> Iterator[str | None]:
+    with tqdm(desc="reading", unit="B", unit_scale=True, disable=None) as progress:
+        for file in files:
+            for sentence in read_sentences(file, options.text_layout, options.text_key):
+                progress.update(len(sentence or ""))
+                yield sentence
+
+
+def _hold_out(index: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    """Split the shuffled index. Either side needs two passages to make random pairs."""
+    sizes = index["size"].cumsum()
+    count = max(2, int(np.searchsorted(sizes, min(fraction * sizes[-1], MAX_HELD_OUT_BYTES))))
+    # Identical passages have one key, and must stay on one side.
+    count = int(np.searchsorted(index["key"], index["key"][count - 1], side="right"))
+    if not fraction or 2 * count > len(index):
+        count = 0
+    return index[:count], index[count:]
+
+
+def _train_vocabulary(spool: Path, training: np.ndarray, options: PrepareOptions) -> Vocabulary:
+    assert options.vocab_size is not None
+    sample = training[: np.searchsorted(training["size"].cumsum(), MAX_VOCABULARY_BYTES) + 1]
+
+    def texts() -> Iterator[str]:
+        passages = read_spool(spool, sample)
+        for passage in tqdm(passages, "vocabulary", len(sample), leave=False, disable=None):
+            yield " ".join(passage.sentences)
+
+    vocabulary = Vocabulary.train(texts, options.vocab_size, options.do_lower_case is not False)
+    if len(vocabulary) < options.vocab_size:
+        notice(f"the text has only {len(vocabulary)} pieces, not --vocab_size {options.vocab_size}")
+    return vocabulary
+
+
+def _write_training(
+    maker: ShardMaker, training: np.ndarray, held_out: set[int]
+) -> tuple[int, set[int]]:
+    total = int(training["size"].sum())
+    groups = partition(training, max(PIECE_BYTES, -(-total // MAX_GROUPS)))
+    workers = min(len(groups), maker.options.num_workers or available_cores())
+    work = partial(maker.write_training, held_out=np.fromiter(held_out, int))
+    rows, shared = 0, set[int]()
+    spawn = multiprocessing.get_context("spawn")  # The tokenizer's threads do not survive a fork.
+    with ProcessPoolExecutor(workers, spawn, initializer=_one_thread) as pool:
+        results = (pool.map if workers > 1 else map)(work, range(len(groups)), groups)
+        for count, seen in tqdm(results, "shards", len(groups), disable=None):
+            rows += count
+            shared |= seen
+    return rows, shared
+
+
+def _one_thread() -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"

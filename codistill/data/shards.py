@@ -1,0 +1,143 @@
+"""Finding shards in a folder, glob or zip, and reading them."""
+
+import glob
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import h5py
+
+from codistill.data.archive import open_member
+from codistill.data.hdf5 import BLOCK_ROWS, Limits, check_layout, read_block
+from codistill.data.rows import Rows
+from codistill.errors import InputError
+
+_SPLIT = re.compile(r"training|(?<![a-z])test")
+_HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
+_COMPANION_SUFFIXES = (".txt", ".json", ".jsonl", ".md", ".log", ".md5", ".sha256", ".toml")
+
+
+class Shard(NamedTuple):
+    path: Path
+    member: str | None = None
+    """Its name inside `path`, if that is a zip."""
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.member}" if self.member else str(self.path)
+
+
+class Summary(NamedTuple):
+    rows: int
+    length: int
+    checksum: int
+    """Of the first block, to tell one set of shards from another."""
+
+
+class Splits(NamedTuple):
+    training: list[Shard]
+    test: list[Shard]
+
+
+def find_shards(source: str) -> Splits:
+    """Sort the shards that `source` names by the last `training` or `test` in their paths.
+
+    HDF5 files with neither word are the training shards if nothing else is.
+    """
+    found: dict[str | None, list[Shard]] = {"training": [], "test": [], None: []}
+    for shard, name in _candidates(source):
+        hidden = any(part.startswith((".", "__MACOSX")) for part in name.parts)
+        words = _SPLIT.findall(str(name))
+        suffix = name.suffix.lower()
+        if not hidden and suffix not in _COMPANION_SUFFIXES and (words or suffix in _HDF5_SUFFIXES):
+            found[words[-1] if words else None].append(shard)
+    if not any(found.values()):
+        raise InputError(f"no shards in {source}; `codistill prepare` makes them from text")
+    return Splits(found["training"] or found[None], found["test"])
+
+
+def _candidates(source: str) -> Iterator[tuple[Shard, PurePosixPath]]:
+    """Each file, with the part of its path that lies inside the source."""
+    paths = [source] if Path(source).exists() else sorted(glob.glob(source, recursive=True))
+    if not paths:
+        raise InputError(f"{source} does not exist; give a folder, a glob or a zip of shards")
+    for path in map(Path, paths):
+        if path.is_dir():
+            for file in sorted(path.rglob("*"), key=str):
+                if not file.is_dir():
+                    yield Shard(file), PurePosixPath(file.relative_to(path))
+        elif path.suffix.lower() == ".zip":
+            with _explained(path), zipfile.ZipFile(path) as archive:
+                members = sorted(name for name in archive.namelist() if not name.endswith("/"))
+            for member in members:
+                yield Shard(path, member), PurePosixPath(member)
+        else:
+            yield Shard(path), PurePosixPath(path.relative_to(_fixed_folder(source)))
+
+
+def _fixed_folder(source: str) -> Path:
+    """The folder in which a file name or a glob starts."""
+    path = Path(source)
+    return path.parent if path.exists() else Path(re.split(r"[*?[]", source)[0] + "_").parent
+
+
+def source_folder(source: str) -> Path:
+    """Where to look for the vocabulary that goes with `source`."""
+    return Path(source) if Path(source).is_dir() else _fixed_folder(source)
+
+
+@contextmanager
+def _explained(what: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{what}: {error}") from None
+    except (OSError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"{what} is damaged or is not an HDF5 shard ({error}); replace or remove it"
+        ) from error
+
+
+class Reader:
+    """Reads blocks, keeping one shard open and one block in memory."""
+
+    def __init__(self, shards: Sequence[Shard], limits: Limits) -> None:
+        self.shards, self.limits = shards, limits
+        self._open = ExitStack()
+        self._file: tuple[int, h5py.File] | None = None
+        self._block: tuple[tuple[int, int], Rows] | None = None
+
+    def block(self, shard: int, block: int) -> Rows:
+        if self._block is None or self._block[0] != (shard, block):
+            with _explained(self.shards[shard]):
+                self._block = (shard, block), read_block(self._opened(shard), block, self.limits)
+        return self._block[1]
+
+    def summary(self, shard: int) -> Summary:
+        """Check a shard's layout and its first block."""
+        with _explained(self.shards[shard]):
+            rows, length = check_layout(self._opened(shard))
+        checksum = zlib.crc32(self.block(shard, 0).input_ids.tobytes()) if rows else 0
+        return Summary(rows, length, checksum)
+
+    def in_order(self) -> Iterator[Rows]:
+        for shard in range(len(self.shards)):
+            for block in range(-(-self.summary(shard).rows // BLOCK_ROWS)):
+                yield self.block(shard, block)
+
+    def close(self) -> None:
+        self._open.close()
+        self._file = None
+
+    def _opened(self, index: int) -> h5py.File:
+        if self._file is None or self._file[0] != index:
+            self.close()
+            path, member = self.shards[index]
+            source = self._open.enter_context(open_member(path, member)) if member else path
+            # Other tools' chunks may span several blocks, so the cache must hold a band of them.
+            file = h5py.File(source, "r", locking=False, rdcc_nbytes=1 << 25)
+            self._file = index, self._open.enter_context(file)
+        return self._file[1]

@@ -1,0 +1,131 @@
+"""WordPiece vocabularies: reading, training, and the tokenizer that goes with one."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers.trainers import WordPieceTrainer
+
+from codistill.errors import InputError
+from codistill.files import atomic, read_json, read_lines, write_json
+
+SPECIAL_TOKENS = {
+    "pad_token": "[PAD]",
+    "unk_token": "[UNK]",
+    "cls_token": "[CLS]",
+    "sep_token": "[SEP]",
+    "mask_token": "[MASK]",
+}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: tuple[str, ...]
+    lowercase: bool
+    """Whether text is lower-cased and stripped of accents before it is split."""
+
+    @classmethod
+    def read(cls, path: Path, lowercase: bool | None = None) -> Self:
+        """Read a `vocab.txt`. Its casing comes from the settings beside it, or from its tokens."""
+        tokens = [line.strip(" \t") for line in read_lines(path)]
+        while tokens and not tokens[-1]:
+            tokens.pop()
+        if missing := [token for token in SPECIAL_TOKENS.values() if token not in tokens]:
+            raise InputError(
+                f"{path} lacks {', '.join(missing)}; expected a WordPiece vocab.txt, a token a line"
+            )
+        if "" in tokens:
+            raise InputError(
+                f"{path}: line {tokens.index('') + 1} is blank, which would shift every later "
+                "token's id; remove it, or put a token there"
+            )
+        settings = path.with_name("tokenizer_config.json")
+        if lowercase is None and settings.exists():
+            lowercase = read_json(settings).get("do_lower_case")
+        if lowercase is None:
+            words = (token for token in tokens if token[0] + token[-1] not in ("[]", "<>"))
+            lowercase = all(word == word.lower() for word in words)
+        return cls(tuple(tokens), lowercase)
+
+    @classmethod
+    def train(cls, sentences: Callable[[], Iterable[str]], size: int, lowercase: bool) -> Self:
+        """Learn at most `size` pieces. The same sentences always give the same vocabulary."""
+        tokenizer = _pipeline(models.WordPiece(unk_token="[UNK]"), lowercase)
+        alphabet, continuations = _alphabet(sentences(), tokenizer, size * 2 // 3)
+        # The trainer breaks ties by id, and numbers the one-letter pieces in hash order.
+        # Listing them as special tokens numbers them here instead.
+        trainer = WordPieceTrainer(
+            vocab_size=size,
+            special_tokens=[*SPECIAL_TOKENS.values(), *alphabet, *continuations],
+            initial_alphabet=alphabet,
+            limit_alphabet=len(alphabet),
+            show_progress=False,
+        )
+        tokenizer.train_from_iterator(sentences(), trainer)
+        ids = tokenizer.get_vocab()
+        return cls(tuple(sorted(ids, key=ids.get)), lowercase)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {token: index for index, token in enumerate(self.tokens)}
+
+    def text_tokenizer(self) -> Tokenizer:
+        """For raw text: it adds no special tokens, and reads "[MASK]" as ordinary characters."""
+        return _pipeline(models.WordPiece(self.ids, unk_token="[UNK]"), self.lowercase)
+
+    def model_tokenizer(self) -> Tokenizer:
+        """For prompts: it knows the special tokens, and adds [CLS] and [SEP]."""
+        tokenizer = self.text_tokenizer()
+        tokenizer.add_special_tokens(list(SPECIAL_TOKENS.values()))
+        tokenizer.post_processor = processors.BertProcessing(
+            ("[SEP]", self.ids["[SEP]"]), ("[CLS]", self.ids["[CLS]"])
+        )
+        tokenizer.decoder = decoders.WordPiece()
+        return tokenizer
+
+    def write(self, folder: Path, **settings: object) -> None:
+        """Write `vocab.txt`, and its casing with any other `settings` beside it."""
+        write_json(folder / "tokenizer_config.json", {"do_lower_case": self.lowercase, **settings})
+        with atomic(folder / "vocab.txt") as scratch:
+            scratch.write_bytes("".join(f"{token}\n" for token in self.tokens).encode())
+
+
+def find_vocabulary(folder: Path) -> Vocabulary | None:
+    path = folder / "vocab.txt"
+    return Vocabulary.read(path) if path.is_file() else None
+
+
+def _pipeline(model: models.Model, lowercase: bool) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return tokenizer
+
+
+def _alphabet(
+    sentences: Iterable[str], tokenizer: Tokenizer, budget: int
+) -> tuple[list[str], list[str]]:
+    """The commonest characters and their `##` forms, up to `budget` pieces in all."""
+    raw: Counter[str] = Counter()
+    for sentence in sentences:
+        raw.update(sentence)
+    normalize = tokenizer.normalizer.normalize_str
+    counts: Counter[str] = Counter()
+    for character, count in raw.items():
+        for normal in "".join(normalize(character).split()):
+            counts[normal] += count
+    alphabet, continuations = [], []
+    for character in sorted(counts, key=lambda character: (-counts[character], character)):
+        if len(alphabet) + len(continuations) + 2 > budget:
+            break
+        alphabet.append(character)
+        if len(tokenizer.pre_tokenizer.pre_tokenize_str(normalize(f"a{character}"))) == 1:
+            continuations.append(f"##{character}")
+    return sorted(alphabet), sorted(continuations)

@@ -1,0 +1,113 @@
+"""Command-line flags, generated from frozen dataclasses so that each option has one home."""
+
+import argparse
+import dataclasses
+import math
+import operator
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, Field
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar
+
+from codistill.errors import InputError, did_you_mean
+
+Options = TypeVar("Options")
+
+_BOUNDS = {
+    "least": (operator.ge, "at least"),
+    "above": (operator.gt, "more than"),
+    "most": (operator.le, "at most"),
+    "below": (operator.lt, "less than"),
+}
+
+
+def option(help: str, default: Any = MISSING, **traits: Any) -> Any:
+    """A dataclass field that is also a flag.
+
+    `traits` may hold the bounds `least`, `above`, `most` and `below`; `positional`; and
+    `section`, which starts a new heading in the help.
+    """
+    return dataclasses.field(default=default, metadata={"help": help, **traits})
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message.removeprefix('argument ')} (see {self.prog} --help)")
+
+
+def parse(kind: type[Options], argv: Sequence[str], prog: str, about: str | None) -> Options:
+    parser = _Parser(prog, description=about, allow_abbrev=False)
+    section: Any = parser
+    for field in fields(kind).values():
+        if "section" in field.metadata:
+            section = parser.add_argument_group(field.metadata["section"])
+        _add(section, field)
+    values, unknown = parser.parse_known_intermixed_args(argv)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        flags = (f"--{name}" for name in fields(kind))
+        parser.error(f"unknown argument {word}{did_you_mean(word, flags)}")
+    given = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(values).items()}
+    return kind(**given)
+
+
+def fields(kind: Any) -> dict[str, Field]:
+    return {field.name: field for field in dataclasses.fields(kind)}
+
+
+def value_type(field: Field) -> Any:
+    """The field's type, without any `| None`."""
+    optional = typing.get_origin(field.type) in (types.UnionType, typing.Union)
+    return typing.get_args(field.type)[0] if optional else field.type
+
+
+def _add(parser: argparse.ArgumentParser, field: Field) -> None:
+    kind, name, default = value_type(field), field.name, field.default
+    about = field.metadata["help"].replace("%", "%%")
+    if default not in (MISSING, None, ()) and default is not False:
+        about += f" (default: {default})"
+    settings: dict[str, Any] = {"help": about, "default": argparse.SUPPRESS}
+    if kind is bool:
+        parser.add_argument(f"--{name}", action="store_true", **settings)
+        settings["help"] = argparse.SUPPRESS  # The opposite, for overriding a recipe.
+        parser.add_argument(f"--no_{name}", dest=name, action="store_false", **settings)
+        return
+    if typing.get_origin(kind) is tuple:
+        kind, settings["nargs"] = typing.get_args(kind)[0], "+" if default is MISSING else "*"
+    if typing.get_origin(kind) is Literal:
+        settings["choices"] = typing.get_args(kind)
+    else:
+        settings["type"] = _converter(kind, field)
+        settings["metavar"] = {int: "N", float: "X", Path: "PATH"}.get(kind, name.upper())
+    if field.metadata.get("positional"):
+        parser.add_argument(name, **settings | {"metavar": name.upper()})
+    else:
+        parser.add_argument(f"--{name}", required=default is MISSING, **settings)
+
+
+def _converter(kind: type, field: Field) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        if kind not in (int, float):
+            return Path(text).expanduser() if kind is Path else text
+        value = _number(text, whole=kind is int)
+        for bound, (holds, words) in _BOUNDS.items():
+            if bound in field.metadata and not holds(value, limit := field.metadata[bound]):
+                raise argparse.ArgumentTypeError(f"must be {words} {limit}, not {text}")
+        return value
+
+    return convert
+
+
+def _number(text: str, whole: bool) -> float:
+    """Older trainers take step counts as floats, so 1e3 and 1000.0 are whole numbers too."""
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value) or (whole and not value.is_integer()):
+        raise argparse.ArgumentTypeError(f"expected a {'whole ' * whole}number, not {text!r}")
+    if whole:
+        return int(text) if text.lstrip("-").isdigit() else int(value)
+    return value

@@ -1,0 +1,73 @@
+"""Recipes: TOML files of flags. Also the recipes and model configs that come with the package."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from codistill.errors import InputError, did_you_mean
+from codistill.files import read_text
+from codistill.flags import fields, value_type
+
+TABLES = ("prepare", "phase2")
+
+
+def find_preset(path: Path, suffix: str, flag: str) -> Path:
+    """`path` if it is a file, else the preset of that name."""
+    if path.is_file():
+        return path
+    package = Path(__file__).parent
+    built = package / "presets"  # A checkout keeps them in bert/, which a build copies here.
+    presets = sorted((built if built.is_dir() else package.parent / "bert").glob(f"*{suffix}"))
+    for preset in presets:
+        if str(path) in (preset.stem, preset.name, f"bert/{preset.name}"):
+            return preset
+    names = ", ".join(preset.stem for preset in presets)
+    raise InputError(f"{flag} {path} is neither a file nor one of the presets: {names}")
+
+
+def expand_recipe(argv: Sequence[str], kind: type, tables: Sequence[str | None]) -> list[str]:
+    """Put the flags of any `--recipe` before `argv`, which therefore overrides them.
+
+    `tables` lists the parts of the file to use, in order. None is its top level.
+    """
+    recipes, rest = [], []
+    words = iter(argv)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag == "--recipe":
+            recipes.append(value if equals else next(words, ""))
+        else:
+            rest.append(word)
+    flags = []
+    for recipe in recipes:
+        path = find_preset(Path(recipe), ".toml", "--recipe")
+        try:
+            top = tomllib.loads(read_text(path))
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"{path} is not valid TOML: {error}") from error
+        for key, value in top.items():
+            if isinstance(value, dict) and key not in TABLES:
+                raise InputError(f"{path}: unknown table [{key}]; there are {', '.join(TABLES)}")
+        parts = {name: top.pop(name) for name in TABLES if isinstance(top.get(name), dict)}
+        for table in tables:
+            for key, value in (top if table is None else parts.get(table, {})).items():
+                flags.append(_flag(key, value, kind, path))
+    return flags + rest
+
+
+def _flag(key: str, value: Any, kind: type, recipe: Path) -> str:
+    known = {k: v for k, v in fields(kind).items() if "positional" not in v.metadata}
+    if key not in known or key == "recipe":
+        raise InputError(f"{recipe}: unknown key {key}{did_you_mean(key, known)}")
+    switch = value_type(known[key]) is bool
+    if switch != isinstance(value, bool) or isinstance(value, list | dict):
+        wanted = "true or false" if switch else "a number or a string"
+        raise InputError(f"{recipe}: {key} must be {wanted}, not {value!r}")
+    if switch:
+        return f"--{key}" if value else f"--no_{key}"
+    # A file that a recipe names may lie beside it.
+    if re.fullmatch(r"(config|vocab)_file", key) and (recipe.parent / str(value)).is_file():
+        value = recipe.parent / value
+    return f"--{key}={value}"
