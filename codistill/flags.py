@@ -82,7 +82,8 @@ def _add(parser: argparse.ArgumentParser, field: Field) -> None:
         settings["type"] = _converter(kind, field)
         settings["metavar"] = {int: "N", float: "X", Path: "PATH"}.get(kind, name.upper())
     if field.metadata.get("positional"):
-        parser.add_argument(name, **settings | {"metavar": name.upper()})
+        settings["metavar"] = name.upper()
+        parser.add_argument(name, **settings)
     else:
         parser.add_argument(f"--{name}", required=default is MISSING, **settings)
 

@@ -72,8 +72,14 @@ def split(num_teams: int, *, timeout: timedelta | None = None) -> Teams:
     )
 
 
+def accelerator() -> torch.device:
+    """The kind of device to train on: the CPU, unless an accelerator has collectives."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return torch.device("cpu") if device is None or device.type == "mps" else device
+
+
 def backend() -> str:
     """The accelerator's backend, with Gloo beside it so that host values need no device sync."""
-    device = torch.accelerator.current_accelerator(check_available=True)
-    native = "gloo" if device is None else dist.get_default_backend_for_device(device)
-    return "gloo" if device is None or native == "gloo" else f"cpu:gloo,{device.type}:{native}"
+    kind = accelerator().type
+    native = dist.get_default_backend_for_device(kind)
+    return native if kind == "cpu" else f"cpu:gloo,{kind}:{native}"

@@ -71,6 +71,10 @@ class Bert(nn.Module):
         for layer in layers:
             # After the last attention, no other token can affect the loss.
             arguments = x, batch, batch.outputs if layer is layers[-1] else None, *extra
-            x = checkpoint(layer, *arguments, use_reentrant=False) if recompute else layer(*arguments)
+            x = (
+                checkpoint(layer, *arguments, use_reentrant=False)
+                if recompute
+                else layer(*arguments)
+            )
         first, masked = x.split([batch.sequences, len(batch.masked_lm_ids)])
         return first, masked

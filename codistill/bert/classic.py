@@ -35,7 +35,7 @@ class ClassicLayer(nn.Module):
 
 class ClassicBert(Bert):
     config: ClassicConfig
-    heads = ("mlm", "nsp")
+    heads: tuple[str, ...] = ("mlm", "nsp")
 
     def __init__(self, config: ClassicConfig) -> None:
         super().__init__(config)
@@ -56,7 +56,7 @@ class ClassicBert(Bert):
         x = self.embedding_norm(x + self.positions(batch.positions))
         x = dropout(x, self.config.hidden_dropout_prob, self.training)
         first, masked = self.encode(self.layers, x, batch)
-        return {
-            "mlm": self.mlm(masked, self.words.weight),
-            "nsp": self.nsp(self.pooler(first).tanh()),
-        }
+        outputs: dict[str, Logits] = {"mlm": self.mlm(masked, self.words.weight)}
+        if "nsp" in self.heads:
+            outputs["nsp"] = self.nsp(self.pooler(first).tanh())
+        return outputs

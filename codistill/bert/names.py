@@ -73,6 +73,7 @@ def to_transformers(weights: Mapping[str, Tensor], config: BertConfig) -> dict[s
     converted = {
         theirs: torch.cat([weights[name] for name in ours])
         for theirs, ours in _sources(config).items()
+        if ours[0] in weights
     }
     if _BIAS in converted and not config.tie_word_embeddings:
         converted[_BIAS_TWIN] = converted[_BIAS].clone()  # Untied, transformers keeps two.
@@ -83,7 +84,7 @@ def from_transformers(weights: Mapping[str, Tensor], config: BertConfig) -> dict
     """Rename what `config`'s model has a place for. Anything else keeps its own name."""
     table, sources = _TABLES[config.model_type], _sources(config)
     encoder = table["layers"].split(".")[0]
-    converted = {}
+    converted: dict[str, Tensor] = {}
     for name, tensor in weights.items():
         name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
         if f"{encoder}.{name}" in sources:  # Saved from the bare encoder.

@@ -33,7 +33,8 @@ def match_weights(
     if words is not None and decoder is None and not config.tie_word_embeddings:
         weights["mlm.decoder.weight"] = words
     elif words is not None and decoder is not None and config.tie_word_embeddings:
-        if not torch.equal(words, weights.pop("mlm.decoder.weight")):
+        del weights["mlm.decoder.weight"]
+        if not torch.equal(words, decoder):
             raise InputError(
                 f"{origin} has a decoder of its own, but this model ties it to the embeddings; "
                 'pass --disable_weight_tying, or set "tie_word_embeddings": false'

@@ -12,6 +12,7 @@ COMMANDS = {
     "train": "pretrain, as one team or several",
     "evaluate": "measure a model on held-out shards",
     "export": "write a folder that transformers loads",
+    "inspect": "list a run's snapshots and verify them",
     "fill-mask": "show a model's guesses for masked words",
     "sample-text": "write out the English that ships with Python, to try things on",
 }

@@ -41,6 +41,11 @@ class Splits(NamedTuple):
     training: list[Shard]
     test: list[Shard]
 
+    @property
+    def for_evaluation(self) -> list[Shard]:
+        """The held-out shards, or else whatever the user has named."""
+        return self.test or self.training
+
 
 def find_shards(source: str) -> Splits:
     """Sort the shards that `source` names by the last `training` or `test` in their paths.

@@ -40,7 +40,8 @@ def find_text_files(paths: Sequence[Path], exclude: Path) -> list[Path]:
 
 
 def _folder_texts(folder: Path, exclude: Path) -> list[Path]:
-    texts, skipped = [], []
+    texts: list[Path] = []
+    skipped: list[Path] = []
     for file in sorted(folder.rglob("*")):
         hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
         if hidden or not file.is_file() or file.resolve().parent == exclude != folder.resolve():

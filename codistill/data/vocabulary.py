@@ -67,7 +67,7 @@ class Vocabulary:
         )
         tokenizer.train_from_iterator(sentences(), trainer)
         ids = tokenizer.get_vocab()
-        return cls(tuple(sorted(ids, key=ids.get)), lowercase)
+        return cls(tuple(sorted(ids, key=ids.__getitem__)), lowercase)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -121,7 +121,8 @@ def _alphabet(
     for character, count in raw.items():
         for normal in "".join(normalize(character).split()):
             counts[normal] += count
-    alphabet, continuations = [], []
+    alphabet: list[str] = []
+    continuations: list[str] = []
     for character in sorted(counts, key=lambda character: (-counts[character], character)):
         if len(alphabet) + len(continuations) + 2 > budget:
             break

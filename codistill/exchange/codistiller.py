@@ -68,7 +68,7 @@ class Codistiller:
         if burnin_steps < 0 or every < 1:
             raise InputError(f"need burnin_steps >= 0 and every >= 1, not {burnin_steps}, {every}")
         model = _unwrap(model, teams)
-        self._divergence = Divergence(weight, temperature, reverse=loss == "kl_divergence")
+        self._divergence = peer_divergence(loss, weight, temperature)
         self._burnin_steps = burnin_steps
         self._steps = 0
         self._source: TargetSource | None = None
@@ -119,7 +119,7 @@ class Codistiller:
             raise InputError(f"a mask of shape {list(mask.shape)} fits the rows of no head")
         for name, peers in self.targets(own, inputs).items():
             if peers:
-                logits = [own[name], *peers]
+                logits: list[Any] = [own[name], *peers]
                 if mask is not None and mask.shape == own[name].shape[:-1]:
                     logits = [tensor[mask.bool()] for tensor in logits]
                 total = total + mean_divergence(logits[0], logits[1:], self._divergence)
@@ -141,6 +141,10 @@ class Codistiller:
         if self._source:
             held = {k.removeprefix("peer."): v for k, v in state.items() if k.startswith("peer.")}
             self._source.load_state_dict(held)
+
+
+def peer_divergence(loss: LossName, weight: float, temperature: float) -> Divergence:
+    return Divergence(weight, temperature, loss == "kl_divergence", drop_broken_targets=True)
 
 
 def _unwrap(model: nn.Module, teams: Teams) -> nn.Module:

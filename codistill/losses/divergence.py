@@ -18,6 +18,8 @@ class Divergence:
     temperature: float = 1.0
     reverse: bool = False
     """KL(own ‖ target) if set, else KL(target ‖ own)."""
+    drop_broken_targets: bool = False
+    """Learn nothing from a row whose target is NaN, so that a peer's divergence stays its own."""
 
     def __post_init__(self) -> None:
         if not 0 < self.temperature < math.inf:
@@ -48,7 +50,12 @@ def losses_and_gradient(
         else:
             log_own = _log_softmax(logits, temperature)
             own = log_own.exp()
-        kl, slope = _kl(own, log_own, _log_mean(peers, temperature), divergence.reverse)
+        log_target = _log_mean(peers, temperature)
+        if divergence.drop_broken_targets:
+            broken = log_target[:, :1].isnan()  # A softmax spreads one NaN over the whole row.
+            if not broken.is_cpu or broken.any():
+                log_target = torch.where(broken, log_own, log_target)
+        kl, slope = _kl(own, log_own, log_target, divergence.reverse)
         distillation = kl.sum() * temperature**2
         factor = divergence.weight * temperature  # T² from the loss, 1/T from the softening.
         gradient = slope.mul_(factor) if gradient is None else gradient.add_(slope, alpha=factor)

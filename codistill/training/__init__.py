@@ -1,0 +1,1 @@
+"""The trainer: a user of the library, like any other."""

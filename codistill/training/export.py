@@ -1,0 +1,41 @@
+"""Writing a folder that transformers loads, tokenizer included."""
+
+from pathlib import Path
+
+from codistill.bert.config import ModernConfig
+from codistill.bert.pretrained import write_folder
+from codistill.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.errors import InputError, notice
+from codistill.training.saved import SavedModel
+
+
+def export(saved: SavedModel, folder: Path, vocabulary: Vocabulary | None) -> None:
+    config = saved.config
+    if folder.exists() and any(folder.iterdir()):
+        raise InputError(f"{folder} is not empty; choose another --output_dir")
+    if vocabulary and len(vocabulary) > config.vocab_size:
+        raise InputError(
+            f"--vocab_file has {len(vocabulary)} tokens, but the model has {config.vocab_size}"
+        )
+    weights = saved.fitted(config, notice)
+    folder.mkdir(parents=True, exist_ok=True)
+    modern = isinstance(config, ModernConfig)
+    token_ids: dict[str, int | None] = {
+        "pad_token_id": vocabulary.ids["[PAD]"] if vocabulary else 0
+    }
+    if modern:  # Left out, these default to ids of ModernBERT's own vocabulary.
+        for role, token in {"bos": "[CLS]", "cls": "[CLS]", "eos": "[SEP]", "sep": "[SEP]"}.items():
+            token_ids[f"{role}_token_id"] = vocabulary.ids[token] if vocabulary else None
+    write_folder(folder, config, weights, token_ids)
+
+    if vocabulary is None:
+        notice(f"{saved.origin} has no vocabulary; pass --vocab_file to export a tokenizer too")
+        return
+    vocabulary.model_tokenizer().save(str(folder / "tokenizer.json"))
+    vocabulary.write(
+        folder,
+        tokenizer_class="PreTrainedTokenizerFast" if modern else "BertTokenizer",
+        model_input_names=["input_ids", *["token_type_ids"] * (not modern), "attention_mask"],
+        model_max_length=config.max_position_embeddings,
+        **SPECIAL_TOKENS,
+    )

@@ -1,0 +1,53 @@
+"""A model's guesses for masked words, in a form for people to read."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+from codistill.bert.base import Bert
+from codistill.bert.batch import Batch
+from codistill.data.rows import Rows
+from codistill.data.vocabulary import Vocabulary
+from codistill.errors import InputError
+from codistill.losses import dense
+
+_GUESSES = 3
+
+
+@torch.no_grad()
+def show_guesses(model: Bert, vocabulary: Vocabulary, ids: list[int]) -> str:
+    """The text of `ids`, then a line of guesses for each [MASK] in it."""
+    text = " ".join(vocabulary.tokens[token] for token in ids[1:-1]).replace(" ##", "")
+    if vocabulary.ids["[MASK]"] not in ids:
+        raise InputError(f"there is no [MASK] in {text!r}")
+    if len(ids) > model.config.max_position_embeddings:
+        raise InputError(f"the model takes {model.config.max_position_embeddings} tokens at most")
+    tokens = np.array([ids])
+    labels = np.where(tokens == vocabulary.ids["[MASK]"], 0, -1)
+    batch = Batch.pack(tokens, np.zeros_like(tokens), np.array([len(ids)]), labels, np.zeros(1))
+    best = dense(model(batch)["mlm"])[:, : len(vocabulary)].softmax(1).topk(_GUESSES)
+    lines = [text]
+    for chances, guesses in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+        shown = (f"{vocabulary.tokens[n]} {p:.0%}" for n, p in zip(guesses, chances, strict=True))
+        lines.append(f"  -> {', '.join(shown)}")
+    return "\n".join(lines)
+
+
+def held_out_prompts(
+    batches: Iterable[Rows], vocabulary: Vocabulary
+) -> Iterator[tuple[list[int], str]]:
+    """The longer segment of each batch's first row, with a word near its middle hidden."""
+    cls, sep, mask = (vocabulary.ids[token] for token in ("[CLS]", "[SEP]", "[MASK]"))
+    for rows in batches:
+        tokens = rows.original_ids[0, 1 : rows.lengths[0]]
+        segments = np.split(tokens, np.flatnonzero(tokens == sep) + 1)
+        ids = [cls, *max(segments, key=len).tolist()]
+        pieces = [vocabulary.tokens[token] for token in ids]
+        words = [
+            n for n in range(len(ids) - 1) if pieces[n].isalpha() and pieces[n + 1][:2] != "##"
+        ]
+        if words:
+            hidden = words[len(words) // 2]
+            ids[hidden] = mask
+            yield ids, pieces[hidden]

@@ -1,0 +1,190 @@
+"""A thread beside each rank, through which the job stops as one: on a signal, error or stall.
+
+It talks only to the job's key-value store. So it works while the rank is stuck in a collective,
+and the teams need not meet at every step to ask whether to stop.
+"""
+
+import json
+import os
+import signal
+import threading
+import time
+from collections import defaultdict, deque
+from contextlib import suppress
+from types import TracebackType
+from typing import NoReturn, Self
+
+import torch.distributed as dist
+from torch.distributed import DistError, Store
+
+from codistill import Teams
+from codistill.errors import InputError, abridged, notice
+from codistill.training.job.rendezvous import Member
+from codistill.training.job.sharing import barrier
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+_POLL_SECONDS = 0.2
+_ANSWER_SECONDS = 5.0
+"""A rank that takes longer to answer a roll call counts as dead."""
+_LEAD_SECONDS = 5.0
+"""How far a team may run ahead. The others must be able to catch up within a grace period."""
+
+
+class Monitor:
+    def __init__(self, member: Member, timeout: float) -> None:
+        self.member, self.timeout = member, timeout
+        self._store = self.new_store()
+        self._teams: Teams | None = None
+        self._activity, self._since = "", time.monotonic()
+        self._lock = threading.Lock()
+        self._step = 0  # The latest step that this rank has been let begin.
+        self._begun: deque[tuple[float, int]] = deque()
+        self._slowest = 0
+        self._signalled = self._holding = False
+        self._stop_step: int | None = None
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
+
+    def new_store(self) -> Store:
+        """A connection for one thread, which another's blocking calls cannot hold up."""
+        return self.member.store.clone()  # type: ignore[attr-defined]
+
+    def waiting_for(self, activity: str) -> None:
+        """Say what the rank needs next. That restarts the timeout."""
+        self._activity, self._since = activity, time.monotonic()
+
+    def begin_training(self, teams: Teams, step: int) -> None:
+        """From here on there is something to save, so a signal asks for an orderly stop."""
+        self._step = self._slowest = step
+        self._teams = teams
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "_signalled", True))
+
+    def may_begin(self, step: int) -> bool:
+        """Whether to run `step`. After a signal, every rank gets its first no at the same step."""
+        self.waiting_for("the slowest team to catch up")
+        needed = 0
+        while self._begun and self._begun[0][0] < time.monotonic() - _LEAD_SECONDS:
+            needed = self._begun.popleft()[1]
+        while self._slowest < needed and not self._holding:
+            time.sleep(_POLL_SECONDS / 4)
+        with self._lock:
+            if not self._holding:
+                self._step = step
+                self._begun.append((time.monotonic(), step))
+                return True
+        while self._stop_step is None:
+            time.sleep(_POLL_SECONDS / 4)
+        return step <= self._stop_step
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            barrier()  # No rank needs this one's answers any more.
+        self._done.set()
+        self._thread.join()
+        if error is None:
+            barrier()  # Nor the store, which may live in rank 0.
+            dist.destroy_process_group()
+        elif isinstance(error, InputError | OSError):
+            self._fail(str(error))
+        elif isinstance(error, DistError) or "gloo" in str(error).lower():
+            self._fail_with_roll_call("lost its connection to another rank")
+        else:  # A bug: tell the others, and let the traceback through.
+            with suppress(DistError):
+                self._post_error(f"rank {self.member.rank} failed with {error!r}")
+
+    def _watch(self) -> None:
+        try:
+            while not self._done.wait(_POLL_SECONDS):
+                if self._signalled and not self._holding:
+                    self._store.set("stop", "")
+                self._answer()
+                if self._teams and not self._holding:
+                    self._share_progress(self._teams)
+                    if self._store.check(["stop"]):
+                        self._agree_to_stop()
+                if time.monotonic() - self._since > self.timeout:
+                    self._fail_with_roll_call(f"waited longer than --timeout {self.timeout:g} s")
+        except DistError:
+            self._exit(f"lost the job's store on rank 0's node, while waiting for {self._activity}")
+
+    def _share_progress(self, teams: Teams) -> None:
+        if teams.team_rank:
+            self._slowest = 1 << 62  # Its leader holds the whole team back.
+            return
+        self._store.set(f"progress/{teams.team}", str(self._step))
+        keys = [f"progress/{team}" for team in range(teams.num_teams)]
+        if self._store.check(keys):
+            self._slowest = min(map(int, self._store.multi_get(keys)))
+
+    def _agree_to_stop(self) -> None:
+        """Each rank holds at the step it has begun. The furthest of those is where all stop."""
+        with self._lock:
+            self._holding = True
+        steps = self._roll_call("stop", self._step)
+        if silent := [str(rank) for rank, step in enumerate(steps) if step is None]:
+            self._fail(f"told to stop, but rank(s) {abridged(silent)} are gone; no new snapshot")
+        self._stop_step = max(steps)
+        if self.member.rank == 0:
+            notice(f"told to stop: saving at step {self._stop_step}")
+
+    def _answer(self) -> None:
+        """Follow another rank's error, and take part in its inquiry."""
+        if self._store.check(["error"]):
+            self._fail("")
+        if self._store.check(["inquiry"]):
+            self._store.set(f"status/{self.member.rank}", json.dumps(self._status()))
+
+    def _status(self) -> str:
+        return f"waiting for {self._activity}" + f" in step {self._step}" * bool(self._teams)
+
+    def _roll_call(self, name: str, answer: object) -> list:
+        """Every rank's answer, with None for those that give none in time."""
+        self._store.set(f"{name}/{self.member.rank}", json.dumps(answer))
+        keys = [f"{name}/{rank}" for rank in range(self.member.world_size)]
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while not self._store.check(keys):
+            if time.monotonic() > deadline:
+                return [
+                    json.loads(self._store.get(k)) if self._store.check([k]) else None for k in keys
+                ]
+            self._answer()
+            time.sleep(_POLL_SECONDS / 4)
+        return [json.loads(text) for text in self._store.multi_get(keys)]
+
+    def _fail_with_roll_call(self, cause: str) -> NoReturn:
+        ranks: dict[str, list[str]] = defaultdict(list)
+        with suppress(DistError):
+            self._store.set("inquiry", "")
+            for rank, status in enumerate(self._roll_call("status", self._status())):
+                ranks[status or "dead or frozen"].append(str(rank))
+        report = "; ".join(f"rank(s) {abridged(n)}: {status}" for status, n in ranks.items())
+        self._fail(f"rank {self.member.rank} {cause}. {report or f'It was {self._status()}'}")
+
+    def _post_error(self, message: str) -> str:
+        """The first error in the job is the cause, and the one that every rank reports."""
+        return self._store.compare_set("error", "", message).decode()
+
+    def _fail(self, message: str) -> NoReturn:
+        with suppress(DistError):
+            message = self._post_error(message)
+        self._exit(message)
+
+    def _exit(self, message: str) -> NoReturn:
+        place = f" on rank {self.member.rank}" * (self.member.world_size > 1)
+        notice(f"error{place}: {message}")
+        # A launcher kills the other ranks once one exits, so give them time to report too.
+        with suppress(DistError):
+            deadline = time.monotonic() + 10 * _POLL_SECONDS
+            told = self._store.add("told", 1)
+            while told < self.member.world_size and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS / 4)
+                told = self._store.add("told", 0)
+        os._exit(2)  # The main thread may be inside a collective that will never finish.

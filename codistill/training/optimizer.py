@@ -1,0 +1,96 @@
+"""One update: unscale, clip, skip if not finite, and step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from codistill.errors import InputError
+from codistill.training.lamb import Lamb
+from codistill.training.options import TrainOptions
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Optimizer:
+    """LAMB or AdamW, ours or apex's, behind one interface and one saved form."""
+
+    def __init__(self, model: nn.Module, options: TrainOptions) -> None:
+        self.weights = dict(model.named_parameters())
+        self.max_norm = options.max_grad_norm
+        self.apex = options.apex
+        matrices = [weight for weight in self.weights.values() if weight.ndim > 1]
+        vectors = [weight for weight in self.weights.values() if weight.ndim == 1]
+        groups = [
+            {"params": matrices, "weight_decay": options.weight_decay_rate},
+            {"params": vectors, "weight_decay": 0.0},  # Biases and LayerNorm.
+        ]
+        common: dict[str, Any] = {"lr": 0.0, "betas": (options.beta1, options.beta2)}
+        self.inner: Any
+        if self.apex and options.optimizer == "lamb":
+            # Gradients arrive clipped, so its own clipping is put out of reach.
+            self.inner = import_apex().FusedLAMB(groups, eps=1e-6, max_grad_norm=1e30, **common)
+        elif self.apex:
+            self.inner = import_apex().FusedAdam(groups, eps=1e-8, adam_w_mode=True, **common)
+        elif options.optimizer == "lamb":
+            self.inner = Lamb(groups, **common)
+        else:
+            self.inner = torch.optim.AdamW(groups, eps=1e-8, fused=True, **common)
+
+    @torch.no_grad()
+    def step(self, rate: float, loss_scale: Tensor) -> Tensor:
+        """Apply and clear the gradients. Returns whether they were not finite, and so unused."""
+        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
+        norm = _total_norm(gradients)
+        skipped = ~norm.isfinite()
+        divisor = torch.maximum(loss_scale, norm / self.max_norm) if self.max_norm else loss_scale
+        for group in self.inner.param_groups:
+            group["lr"] = rate
+        if not self.apex:
+            # The fused kernels divide and skip as they go: no extra pass, and no host sync.
+            self.inner.grad_scale, self.inner.found_inf = divisor, skipped.float()
+            self.inner.step()
+        elif not skipped:
+            torch._foreach_div_(gradients, divisor)
+            self.inner.step()
+        self.inner.zero_grad()
+        return skipped
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The count of updates, and each parameter's moments under its own name."""
+        states = {name: self.inner.state.get(weight) for name, weight in self.weights.items()}
+        if not all(states.values()):
+            return {}
+        counter = self.inner.param_groups[0] if self.apex else next(iter(states.values()))
+        moments = {f"{key}.{name}": states[name][key] for name in states for key in _MOMENTS}
+        return {"step": torch.as_tensor(counter["step"], dtype=torch.float32)} | moments
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        if not state:
+            return
+        for name, weight in self.weights.items():
+            own = {key: state[f"{key}.{name}"] for key in _MOMENTS} | {"step": state["step"]}
+            self.inner.state[weight] = {k: v.to(weight.device, copy=True) for k, v in own.items()}
+        if self.apex:  # apex counts in the group, not in each parameter's state.
+            for group in self.inner.param_groups:
+                group["step"] = int(state["step"])
+
+
+def _total_norm(tensors: list[Tensor]) -> Tensor:
+    if not tensors[0].is_cpu:
+        return nn.utils.get_total_norm(tensors)
+    # BLAS does this several times faster than torch's CPU norm.
+    return torch.stack([t.view(-1).dot(t.view(-1)) for t in tensors]).sum().sqrt()
+
+
+def import_apex() -> Any:
+    try:
+        import amp_C  # type: ignore[import-not-found]  # noqa: F401  (apex's CUDA kernels)
+        from apex import optimizers
+    except ImportError as error:
+        raise InputError(
+            f"--apex needs NVIDIA's apex, built with its CUDA extensions ({error}); "
+            "leave the flag out to use the built-in optimizers, which do the same maths"
+        ) from error
+    return optimizers

@@ -1,0 +1,130 @@
+"""The options of `codistill train`."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from codistill.errors import InputError, did_you_mean
+from codistill.exchange.codistiller import LossName, Mode
+from codistill.flags import fields, option
+from codistill.training.precision import PrecisionName
+
+# An option that a resumed run may change without asking: it does not alter what is learnt, or
+# it only names a file, whose contents are compared instead.
+free = partial(option, free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    input_file: str = free("the shards: a folder, a glob or a zip", section="files")
+    output_dir: Path = free("for metrics and snapshots; every node must see the same folder")
+    config_file: Path | None = free("the model's JSON, or a preset's name", None)
+    recipe: Path | None = free("a TOML file of flags, or a preset's name", None)
+    vocab_file: Path | None = free("the shards' vocab.txt (default: the one beside them)", None)
+    init_checkpoint: str | None = option(
+        "start from these weights: a run, a snapshot, or a Hugging Face folder or name", None
+    )
+
+    online_distillation: Mode = option(
+        "swap weights (original), trade logits (logit), or neither", "none", section="teams"
+    )
+    num_teams: int | None = option("(default: 2 when codistilling, else 1)", None, least=1)
+    burnin_steps: int = option("steps before distillation, counted across phases", 0, least=0)
+    distillation_steps: int = option("steps between weight swaps", 50, least=1)
+    distillation_weight: float = option("the factor on the divergence", 1.0, least=0)
+    distillation_loss: LossName = option(
+        "KL(own || peer), or the forward direction", "kl_divergence"
+    )
+    distillation_temperature: float = option("softens both distributions", 1.0, above=0)
+    peer_dropout: bool = option("run the peer with dropout", False)
+
+    max_steps: int = option("updates in this phase", 1000, least=1, section="optimisation")
+    train_batch_size: int = option("sequences in one update of one team", 32, least=1)
+    gradient_accumulation_steps: int = free("micro-batches to cut that into", 1, least=1)
+    optimizer: Literal["lamb", "adam"] = option("adam is AdamW", "lamb")
+    apex: bool = free("use apex's FusedLAMB or FusedAdam", False)
+    learning_rate: float = option("the peak rate", 5e-5, least=0)
+    warmup_proportion: float = option("share of the steps that warm up", 0.01, least=0, most=1)
+    lr_decay_power: float | None = option("(default: 0.5 for lamb, 1 for adam)", None, least=0)
+    weight_decay_rate: float = option("biases and LayerNorm get none", 0.01, least=0)
+    beta1: float = option("decay of the first moment", 0.9, least=0, below=1)
+    beta2: float = option("decay of the second moment", 0.999, least=0, below=1)
+    max_grad_norm: float = option("clip the global norm to this; 0 does not clip", 1.0, least=0)
+    seed: int = free("rank 0's counts for all, and a snapshot's wins on resume", 42)
+
+    dynamic_masking: bool = option("draw fresh masks for every sample", False, section="data")
+    whole_word_masking: bool = option("make those masks cover whole words", False)
+    num_workers: int = free("loader processes for each rank", 1, least=0)
+
+    disable_weight_tying: bool = free("give the decoder its own weights", False, section="model")
+    checkpoint_activations: bool = free("recompute layers to save memory", False)
+    precision: PrecisionName = option("auto is bf16 where that is faster, else fp32", "auto")
+    loss_scale: float = option("a static scale for fp16; 0 is dynamic", 0.0, least=0)
+    init_loss_scale: float = free("where the dynamic scale starts", 2.0**20, above=0)
+
+    log_freq: int = free("steps between training rows", 50, least=1, section="reporting")
+    eval_steps: int = free("steps between evaluations; 0 is at the end only", 0, least=0)
+    eval_dir: str | None = free("held-out shards (default: those in --input_file)", None)
+    num_eval_examples: int = free("held-out rows to use, at most", 10_000, least=1)
+    eval_batch_size: int | None = free("(default: the training micro-batch)", None, least=1)
+    tensorboard: bool = free("also write events to OUTPUT_DIR/tensorboard", False)
+    disable_progress_bar: bool = free("print plain lines on a terminal too", False)
+
+    num_steps_per_checkpoint: int = free(
+        "steps between snapshots", 100, least=1, section="snapshots and phases"
+    )
+    keep_n_most_recent_checkpoints: int = free("and the last of each phase", 3, least=1)
+    steps_this_run: int = free("save and stop at this step of the phase", -1, least=-1)
+    resume_from_checkpoint: bool = free("always on: the same command continues a run", False)
+    resume_step: int = free("go back to this step's snapshot; -1 is the newest", -1, least=-1)
+    resume_from: Path | None = free("begin from a snapshot of this other run", None)
+    resume_teams: str | None = free("the saved team that each team takes, such as 0,0", None)
+    allow_changes: str = free("options that may differ from the snapshot's, or all", "")
+    phase2: bool = free("go on from phase 1 with new data and a new schedule", False)
+    phase1_end_step: int | None = free("(default: where phase 1 finished)", None, least=1)
+
+    num_ranks: int | None = free(
+        "without torchrun, the processes to start (default: one for each team)",
+        None,
+        least=1,
+        section="the job",
+    )
+    timeout: float = free("seconds that a rank may wait for any one thing", 900.0, above=0)
+    max_skipped_steps: int = free("stop after so many non-finite steps in a row", 30, least=1)
+    dry_run: bool = free("print what the job would do, and stop", False)
+
+    def __post_init__(self) -> None:
+        if self.online_distillation != "none" and self.team_count == 1:
+            raise InputError(
+                f"--online_distillation {self.online_distillation} needs --num_teams 2 or more"
+            )
+        if self.whole_word_masking and not self.dynamic_masking:
+            raise InputError("--whole_word_masking needs --dynamic_masking; or give it to prepare")
+        if self.loss_scale and self.precision != "fp16":
+            raise InputError("--loss_scale applies only with --precision fp16")
+        known = {*fields(self), "model", "data", "all"}
+        for name in sorted(self.allowed_changes - known):
+            raise InputError(f"--allow_changes: unknown option {name}{did_you_mean(name, known)}")
+
+    @property
+    def team_count(self) -> int:
+        return self.num_teams or (1 if self.online_distillation == "none" else 2)
+
+    @property
+    def phase(self) -> int:
+        return 2 if self.phase2 else 1
+
+    @property
+    def allowed_changes(self) -> set[str]:
+        names = {name.strip(" -") for name in self.allow_changes.split(",")} - {""}
+        return {{"input_file": "data", "config_file": "model"}.get(name, name) for name in names}
+
+    def as_json(self) -> dict[str, Any]:
+        values = dataclasses.asdict(self) | {"num_teams": self.team_count}
+        return {k: str(v) if isinstance(v, Path) else v for k, v in values.items()}
+
+    def settings(self) -> dict[str, Any]:
+        """The options that decide what is learnt."""
+        return {k: v for k, v in self.as_json().items() if "free" not in fields(self)[k].metadata}

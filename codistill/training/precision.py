@@ -1,0 +1,59 @@
+"""Choosing a precision, and scaling the loss for fp16."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# In narrower models, a CPU loses more to casts than it gains in multiplications.
+_NARROWEST_FOR_CPU_BF16 = 256
+_GROWTH_INTERVAL = 2000
+
+
+def choose_precision(name: PrecisionName, device: torch.device, width: int) -> str:
+    """Resolve "auto": bf16 where the hardware multiplies it natively, never by emulation."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        faster = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "cpu":
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        faster = native and width >= _NARROWEST_FOR_CPU_BF16
+    else:
+        faster = getattr(torch.get_device_module(device), "is_bf16_supported", bool)()
+    return "bf16" if faster else "fp32"
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
+
+
+class LossScale(nn.Module):
+    """The factor on the loss, and a count of the steps skipped for non-finite gradients.
+
+    Both stay on the device. Unlike torch's GradScaler it can be static, and it counts at any
+    precision, so that a run that only ever skips can be stopped.
+    """
+
+    value: Tensor
+    good_in_a_row: Tensor
+    skipped_in_a_row: Tensor
+
+    def __init__(self, value: float, dynamic: bool) -> None:
+        super().__init__()
+        self.dynamic = dynamic
+        self.register_buffer("value", torch.tensor(float(value)))
+        self.register_buffer("good_in_a_row", torch.tensor(0))
+        self.register_buffer("skipped_in_a_row", torch.tensor(0))
+
+    def update(self, skipped: Tensor) -> None:
+        self.skipped_in_a_row.add_(1).mul_(skipped)
+        if self.dynamic:
+            self.good_in_a_row.add_(1).mul_(~skipped)
+            grow = self.good_in_a_row == _GROWTH_INTERVAL
+            self.good_in_a_row.mul_(~grow)
+            self.value.mul_(1 + 1.0 * grow - 0.5 * skipped).clamp_(min=1)

@@ -1,0 +1,1 @@
+"""Saving a run, and going on with it. docs/snapshots.md describes the format."""

@@ -1,0 +1,130 @@
+"""What a snapshot is on disk: a part for each team, and one marker that commits them all."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from codistill.errors import InputError
+from codistill.files import read_json, write_json
+
+FORMAT_VERSION = 1
+MARKER = "snapshot.json"
+VOCABULARY_FILES = ("vocab.txt", "tokenizer_config.json")
+
+Kind = Literal["model", "state"]
+KINDS: tuple[Kind, ...] = ("model", "state")
+
+
+class DamagedSnapshotError(InputError):
+    """A snapshot is partial, or is not what was written."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come. With the settings, it fixes every later batch, mask and rate."""
+
+    seed: int
+    phase: int = 1
+    phase_start: int = 0
+    """The steps of earlier phases."""
+    step: int = 0
+    """Steps completed, across phases."""
+    samples: int = 0
+    """Sequences that each team has taken in this phase."""
+
+    def advanced(self, batch_size: int) -> Self:
+        return dataclasses.replace(self, step=self.step + 1, samples=self.samples + batch_size)
+
+    @property
+    def phase_step(self) -> int:
+        return self.step - self.phase_start
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+    position: Position
+    settings: dict[str, Any]
+    """What decides the run's course: options, "model" and "data"."""
+    options: dict[str, Any]
+    files: dict[str, dict[str, Any]]
+    """Each file's size and checksum."""
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        if not (folder / MARKER).exists():
+            raise DamagedSnapshotError(f"{folder} is partial: it has no {MARKER}")
+        try:
+            marker = read_json(folder / MARKER)
+        except InputError as error:
+            raise DamagedSnapshotError(f"{folder} is damaged: {error}") from error
+        if isinstance(marker.get("format"), int) and marker["format"] > FORMAT_VERSION:
+            raise InputError(
+                f"{folder} has format {marker['format']}; upgrade codistill to read it"
+            )
+        if marker.pop("sha256", None) != _digest(marker):
+            raise DamagedSnapshotError(f"{folder} is damaged: {MARKER} fails its checksum")
+        position = Position(**marker["position"])
+        return cls(folder, position, marker["settings"], marker["options"], marker["files"])
+
+    def commit(self) -> None:
+        marker = {"format": FORMAT_VERSION} | dataclasses.asdict(self)
+        del marker["folder"]
+        write_json(self.folder / MARKER, marker | {"sha256": _digest(marker)})
+
+    @property
+    def num_teams(self) -> int:
+        return self.settings["num_teams"]
+
+    @property
+    def finished(self) -> bool:
+        """Whether it ends its phase."""
+        return self.position.phase_step >= self.settings["max_steps"]
+
+    def needed_files(self, teams: Iterable[int], kinds: Iterable[Kind] = KINDS) -> list[str]:
+        parts = [part_name(team, kind) for team in sorted(set(teams)) for kind in kinds]
+        return parts + [name for name in VOCABULARY_FILES if name in self.files]
+
+    def fault(self, name: str) -> str | None:
+        """What is wrong with one of the files, if anything."""
+        try:
+            intact = describe_file(self.folder / name) == self.files[name]
+        except OSError as error:
+            return f"{self.folder} is damaged: cannot read {name} ({error.strerror})"
+        return None if intact else f"{self.folder} is damaged: {name} fails its checksum"
+
+    def read(self, team: int, kind: Kind) -> dict[str, Tensor]:
+        return load_file(self.folder / part_name(team, kind))
+
+
+def part_name(team: int, kind: Kind) -> str:
+    return f"team.{team}.{kind}.safetensors"
+
+
+def snapshot_folder(run: Path, step: int) -> Path:
+    return run / "snapshots" / f"step-{step:08d}"
+
+
+def snapshot_folders(run: Path) -> dict[int, Path]:
+    """Every snapshot's folder by step, newest first, whether or not it is whole."""
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("snapshots/step-*"))
+    found = {int(name[1]): run / "snapshots" / name[0] for name in names if name}
+    return dict(sorted(found.items(), reverse=True))
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"bytes": path.stat().st_size, "sha256": digest}
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

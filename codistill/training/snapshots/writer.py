@@ -1,0 +1,131 @@
+"""Writing a team's part of each snapshot in the background."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed import Store
+
+from codistill.errors import InputError
+from codistill.files import atomic, sync
+from codistill.training.metrics import metrics_path
+from codistill.training.plan import Plan
+from codistill.training.snapshots.format import (
+    MARKER,
+    VOCABULARY_FILES,
+    DamagedSnapshotError,
+    Kind,
+    Position,
+    Snapshot,
+    describe_file,
+    part_name,
+    snapshot_folder,
+    snapshot_folders,
+)
+
+Part = Mapping[Kind, Mapping[str, Tensor]]
+
+
+class SnapshotWriter:
+    """Held by the leader of each team.
+
+    Leaders never wait for each other: each leaves a receipt in the job's store, and whichever
+    finishes last writes the marker. No process group is involved, so none can deadlock.
+    """
+
+    def __init__(self, plan: Plan, team: int, store: Store) -> None:
+        self.plan, self.team, self.store = plan, team, store
+        self.run = plan.options.output_dir
+        self._buffers: dict[tuple[Kind, str], Tensor] = {}
+        self._thread = ThreadPoolExecutor(1, "snapshot")
+        self._pending: Future[None] | None = None
+
+    def save(self, position: Position, part: Part) -> None:
+        """Copy `part` to host memory and return. The previous write must finish first."""
+        self.wait()
+        copy = {
+            kind: {name: self._to_host(kind, name, tensor) for name, tensor in tensors.items()}
+            for kind, tensors in part.items()
+        }
+        if not all(tensor.is_cpu for tensor in part["model"].values()):
+            torch.accelerator.synchronize()
+        self._pending = self._thread.submit(self._write, position, copy)
+
+    def wait(self) -> None:
+        if self._pending:
+            self._pending.result()
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed, without waiting for one that has not."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def _to_host(self, kind: Kind, name: str, tensor: Tensor) -> Tensor:
+        if (kind, name) not in self._buffers:
+            self._buffers[kind, name] = torch.empty(
+                tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda
+            )
+        return self._buffers[kind, name].copy_(tensor, non_blocking=True)
+
+    def _write(self, position: Position, part: Part) -> None:
+        folder = snapshot_folder(self.run, position.step)
+        for name, tensor in part["model"].items():
+            if not np.isfinite(tensor.numpy()).all():
+                raise InputError(
+                    f"team {self.team}'s {name} is not finite at step {position.step}, so no "
+                    "snapshot was written; resume with a lower --learning_rate"
+                )
+        paths = {kind: folder / part_name(self.team, kind) for kind in part}
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for kind, path in paths.items():
+                with atomic(path) as scratch:
+                    save_file(dict(part[kind]), scratch)
+            sync(metrics_path(self.run, self.team))
+            receipt = {path.name: describe_file(path) for path in paths.values()}
+            key = f"snapshot/{position.step}"
+            self.store.set(f"{key}/{self.team}", json.dumps(receipt))
+            if self.store.add(key, 1) == self.plan.options.team_count:
+                self._commit(folder, position, key)
+        except (OSError, SafetensorError) as error:
+            if not (folder / MARKER).exists():
+                for path in paths.values():
+                    path.unlink(missing_ok=True)
+            raise InputError(
+                f"cannot write {folder}: {error}. Earlier snapshots are whole; "
+                "make room or mend the folder, then run the same command again"
+            ) from error
+
+    def _commit(self, folder: Path, position: Position, key: str) -> None:
+        plan = self.plan
+        files: dict[str, Any] = {}
+        for team in range(plan.options.team_count):
+            files |= json.loads(self.store.get(f"{key}/{team}"))
+        if plan.vocabulary:
+            plan.vocabulary.write(folder)
+            files |= {name: describe_file(folder / name) for name in VOCABULARY_FILES}
+        sync(folder.parent)
+        Snapshot(folder, position, plan.settings, plan.options.as_json(), files).commit()
+        prune(self.run, plan.options.keep_n_most_recent_checkpoints)
+
+
+def prune(run: Path, keep: int) -> None:
+    """Remove committed snapshots other than the newest `keep` and the last of each phase."""
+    snapshots = []
+    for folder in snapshot_folders(run).values():
+        with suppress(DamagedSnapshotError):
+            snapshots.append(Snapshot.open(folder))
+    last_of_phase = {snapshot.position.phase: snapshot for snapshot in reversed(snapshots)}
+    for snapshot in snapshots[keep:]:
+        if snapshot is not last_of_phase[snapshot.position.phase]:
+            (snapshot.folder / MARKER).unlink()  # First, so that it never looks whole in part.
+            shutil.rmtree(snapshot.folder, ignore_errors=True)
