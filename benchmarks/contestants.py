@@ -46,7 +46,7 @@ class Work(NamedTuple):
         for row, count in enumerate(lengths):
             masked = 1 + rng.choice(count - 1, round(0.15 * count), replace=False)
             labels[row, masked], tokens[row, masked] = tokens[row, masked], 103
-        segments = (np.arange(length) >= lengths[:, None] // 2) * real
+        segments = ((np.arange(length) >= lengths[:, None] // 2) & real).astype(int)
         return Rows(tokens, segments, lengths, labels, rng.integers(0, 2, size))
 
 

@@ -37,9 +37,13 @@ class SelfAttention(nn.Module):
         weight = torch.cat([part.weight for part in parts])
         bias = None if self.query.bias is None else torch.cat([part.bias for part in parts])
         qkv = F.linear(x, weight, bias).view(len(x), 3, self.heads, -1)
-        if angles is not None:
-            qkv = rotate(qkv, angles)
-        context = attend(qkv, batch, self.dropout if self.training else 0.0, self.window)
+        # On CPUs, small half-precision products of ever-changing shapes are slower than fp32.
+        widen = qkv.is_cpu and qkv.element_size() == 2
+        with torch.autocast("cpu", enabled=False):
+            qkv = qkv.float() if widen else qkv
+            if angles is not None:
+                qkv = rotate(qkv, angles)
+            context = attend(qkv, batch, self.dropout if self.training else 0.0, self.window)
         return self.out(select(context, keep))
 
 

@@ -10,8 +10,6 @@ from codistill.recipes import expand_recipe
 
 def run(argv: Sequence[str]) -> None:
     flags = expand_recipe(argv, PrepareOptions, ["prepare"])
-    if any(word.startswith("--vocab_file") for word in argv):  # It replaces a recipe's size.
-        flags = [word for word in flags if word in argv or not word.startswith("--vocab_size=")]
     options = parse(PrepareOptions, flags, "codistill prepare", __doc__)
     made = prepare(options)
     print(

@@ -15,7 +15,7 @@ class PrepareOptions:
     output_dir: Path = option("where to write vocab.txt and the shards")
     recipe: Path | None = option("a TOML file, or a preset, with flags under [prepare]", None)
     vocab_size: int | None = option("train a vocabulary of this many pieces", None, least=32)
-    vocab_file: Path | None = option("use this vocab.txt instead", None)
+    vocab_file: Path | None = option("use this vocab.txt, and train none", None)
     do_lower_case: bool | None = option(
         "lower-case and strip accents (default: yes, or as --vocab_file was made)", None
     )
@@ -34,7 +34,7 @@ class PrepareOptions:
     num_workers: int | None = option("processes (default: one for each core)", None, least=1)
 
     def __post_init__(self) -> None:
-        if (self.vocab_size is None) == (self.vocab_file is None):
+        if self.vocab_size is None and self.vocab_file is None:
             raise InputError("give either --vocab_size, to train a vocabulary, or --vocab_file")
 
     @property

@@ -36,6 +36,8 @@ def prepare(options: PrepareOptions) -> Prepared:
     """Work in a scratch folder, and move the results into place only when all are made."""
     output, lowercase = options.output_dir, options.do_lower_case
     given = Vocabulary.read(options.vocab_file, lowercase) if options.vocab_file else None
+    if given and options.vocab_size not in (None, len(given)):
+        notice(f"using the {len(given)} tokens of --vocab_file, not --vocab_size")
     files = find_text_files(options.text, exclude=output)
     _check_unused(output, given)
     output.mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# In narrower models, a CPU loses more to casts than it gains in multiplications.
-_NARROWEST_FOR_CPU_BF16 = 256
+# The narrowest model in which a CPU is known to gain more in products than it loses to casts.
+_NARROWEST_FOR_CPU_BF16 = 128
 _GROWTH_INTERVAL = 2000
 
 

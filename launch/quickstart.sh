@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# From nothing to a codistilled model that fills in masks.
+#
+#   launch/quickstart.sh [TEXT...]
+#
+# Without TEXT it uses the English that ships with Python. Results go to OUT, by default a new
+# temporary folder. Given the same OUT again, it goes on from where it stopped.
+set -euo pipefail
+. "$(dirname "$0")/setup.sh" base
+out=${OUT:-$(mktemp -d "${TMPDIR:-/tmp}/codistill-quickstart.XXXXXX")}
+
+echo "== Preparing text in $out"
+prompts=(--input_file "$out/data/phase1")
+if (($# == 0)); then
+    [[ -f $out/text.txt ]] || codistill sample-text "$out/text.txt"
+    set -- "$out/text.txt"
+    prompts=(
+        "Return [MASK] if the file exists, False otherwise."
+        "If the key is not found, an exception is [MASK]."
+        "This method can be [MASK] to create a new object."
+        "Return the [MASK] of bytes written to the file."
+    )
+fi
+LENGTH1=32 LENGTH2=128 "$root/data/both_phases.sh" "$out/data" "$@" --recipe quickstart
+
+echo "== Training two teams: burn-in, codistillation, then phase 2 at the longer length"
+"$root/launch/pretrain.sh" "$out/data" "$out/run" --recipe quickstart
+
+echo "== Exporting team 0"
+[[ -f $out/model/config.json ]] || codistill export "$out/run" --team 0 --output_dir "$out/model"
+codistill fill-mask "$out/model" "${prompts[@]}"
+echo "== The model is in $out/model, and the metrics are in $out/run"

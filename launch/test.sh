@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Install and run the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+. launch/setup.sh dev
+pytest "$@"
