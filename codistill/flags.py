@@ -76,10 +76,10 @@ def _add(parser: argparse.ArgumentParser, field: Field) -> None:
         return
     if typing.get_origin(kind) is tuple:
         kind, settings["nargs"] = typing.get_args(kind)[0], "+" if default is MISSING else "*"
+    settings["type"] = converter(kind, field)
     if typing.get_origin(kind) is Literal:
         settings["choices"] = typing.get_args(kind)
     else:
-        settings["type"] = _converter(kind, field)
         settings["metavar"] = {int: "N", float: "X", Path: "PATH"}.get(kind, name.upper())
     if field.metadata.get("positional"):
         settings["metavar"] = name.upper()
@@ -88,8 +88,12 @@ def _add(parser: argparse.ArgumentParser, field: Field) -> None:
         parser.add_argument(f"--{name}", required=default is MISSING, **settings)
 
 
-def _converter(kind: type, field: Field) -> Callable[[str], Any]:
+def converter(kind: Any, field: Field) -> Callable[[str], Any]:
+    """From a flag's text to its value, or to an ArgumentTypeError that says what it must be."""
+
     def convert(text: str) -> Any:
+        if typing.get_origin(kind) is Literal and text not in (choices := typing.get_args(kind)):
+            raise argparse.ArgumentTypeError(f"must be one of {', '.join(choices)}, not {text!r}")
         if kind not in (int, float):
             return Path(text).expanduser() if kind is Path else text
         value = _number(text, whole=kind is int)
@@ -108,7 +112,7 @@ def _number(text: str, whole: bool) -> float:
     except ValueError:
         value = math.nan
     if not math.isfinite(value) or (whole and not value.is_integer()):
-        raise argparse.ArgumentTypeError(f"expected a {'whole ' * whole}number, not {text!r}")
+        raise argparse.ArgumentTypeError(f"must be a {'whole ' * whole}number, not {text!r}")
     if whole:
         return int(text) if text.lstrip("-").isdigit() else int(value)
     return value

@@ -1,14 +1,14 @@
 """Recipes: TOML files of flags. Also the recipes and model configs that come with the package."""
 
-import re
 import tomllib
-from collections.abc import Sequence
+from argparse import ArgumentTypeError
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from codistill.errors import InputError, did_you_mean
 from codistill.files import read_text
-from codistill.flags import fields, value_type
+from codistill.flags import converter, fields, value_type
 
 TABLES = ("prepare", "phase2")
 
@@ -27,10 +27,11 @@ def find_preset(path: Path, suffix: str, flag: str) -> Path:
     raise InputError(f"{flag} {path} is neither a file nor one of the presets: {names}")
 
 
-def expand_recipe(argv: Sequence[str], kind: type, tables: Sequence[str | None]) -> list[str]:
+def expand_recipe(argv: Sequence[str], kind: type, tables: Mapping[str | None, bool]) -> list[str]:
     """Put the flags of any `--recipe` before `argv`, which therefore overrides them.
 
-    `tables` lists the parts of the file to use, in order. None is its top level.
+    `tables` names the parts of the file to check, in order, and says which to use. None is its
+    top level.
     """
     recipes, rest = [], []
     words = iter(argv)
@@ -51,9 +52,10 @@ def expand_recipe(argv: Sequence[str], kind: type, tables: Sequence[str | None])
             if isinstance(value, dict) and key not in TABLES:
                 raise InputError(f"{path}: unknown table [{key}]; there are {', '.join(TABLES)}")
         parts = {name: top.pop(name) for name in TABLES if isinstance(top.get(name), dict)}
-        for table in tables:
-            for key, value in (top if table is None else parts.get(table, {})).items():
-                flags.append(_flag(key, value, kind, path))
+        for table, used in tables.items():  # A slip in phase 2's table should stop phase 1.
+            values = top if table is None else parts.get(table, {})
+            made = [_flag(key, value, kind, path) for key, value in values.items()]
+            flags += made if used else []
     return flags + rest
 
 
@@ -67,7 +69,11 @@ def _flag(key: str, value: Any, kind: type, recipe: Path) -> str:
         raise InputError(f"{recipe}: {key} must be {wanted}, not {value!r}")
     if switch:
         return f"--{key}" if value else f"--no_{key}"
+    try:
+        converter(value_type(known[key]), known[key])(str(value))
+    except ArgumentTypeError as error:
+        raise InputError(f"{recipe}: {key} {error}") from None
     # A file that a recipe names may lie beside it.
-    if re.fullmatch(r"(config|vocab)_file", key) and (recipe.parent / str(value)).is_file():
+    if key in ("config_file", "vocab_file") and (recipe.parent / str(value)).is_file():
         value = recipe.parent / value
     return f"--{key}={value}"

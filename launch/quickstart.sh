@@ -6,7 +6,7 @@
 # Without TEXT it uses the English that ships with Python. Results go to OUT, by default a new
 # temporary folder. Given the same OUT again, it goes on from where it stopped.
 set -euo pipefail
-. "$(dirname "$0")/setup.sh" base
+. "$(dirname "$0")/setup.sh" ""
 out=${OUT:-$(mktemp -d "${TMPDIR:-/tmp}/codistill-quickstart.XXXXXX")}
 
 echo "== Preparing text in $out"

@@ -9,7 +9,7 @@ from codistill.recipes import expand_recipe
 
 
 def run(argv: Sequence[str]) -> None:
-    flags = expand_recipe(argv, PrepareOptions, ["prepare"])
+    flags = expand_recipe(argv, PrepareOptions, {"prepare": True})
     options = parse(PrepareOptions, flags, "codistill prepare", __doc__)
     made = prepare(options)
     print(

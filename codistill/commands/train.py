@@ -14,7 +14,7 @@ from codistill.training.run import run_rank
 
 
 def parse_options(argv: Sequence[str]) -> TrainOptions:
-    flags = expand_recipe(argv, TrainOptions, [None, "phase2"] if "--phase2" in argv else [None])
+    flags = expand_recipe(argv, TrainOptions, {None: True, "phase2": "--phase2" in argv})
     return parse(TrainOptions, flags, "codistill train", __doc__)
 
 

@@ -1,0 +1,126 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+from harness import ROOT, flags, start_training
+from hypothesis import settings
+
+from codistill.commands import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+WORDS = [a + b + c for a in "bdklmst" for b in "aeiou" for c in ("n", "r", "la", "mble")]
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+CLASSIC = SIZES | {"intermediate_size": 32, "max_position_embeddings": 48, "initializer_range": 0.1}
+CONFIGS = {
+    "classic": CLASSIC,
+    "exact": CLASSIC | {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
+    "modern": CLASSIC | {"model_type": "modernbert", "local_attention": 8},
+}
+
+
+def documents(count, seed=0, sentences=8):
+    """Documents of made-up sentences, all different."""
+    rng = random.Random(seed)
+    return [
+        [
+            " ".join(rng.choices(WORDS, k=rng.randint(4, 9))).capitalize() + "."
+            for _ in range(sentences)
+        ]
+        for _ in range(count)
+    ]
+
+
+def write_documents(path, texts):
+    path.write_text("\n\n".join("\n".join(document) for document in texts) + "\n")
+    return path
+
+
+def prepare(*text, **options):
+    main(["prepare", *map(str, text), *flags(**options)])
+    return Path(options["output_dir"])
+
+
+@pytest.fixture(scope="session")
+def assets(tmp_path_factory):
+    """Small configs, and shards for two phases with one vocabulary."""
+    folder = tmp_path_factory.mktemp("assets")
+    for name, config in CONFIGS.items():
+        (folder / f"{name}.json").write_text(json.dumps(config))
+    text = write_documents(folder / "text.txt", documents(14))
+    common = {"dupe_factor": 2, "test_fraction": 0.2}
+    prepare(text, output_dir=folder / "phase1", vocab_size=101, max_seq_length=24, **common)
+    vocab = folder / "phase1" / "vocab.txt"
+    prepare(text, output_dir=folder / "phase2", vocab_file=vocab, max_seq_length=48, **common)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def base_options(assets):
+    return {
+        "input_file": assets / "phase1",
+        "config_file": assets / "classic.json",
+        "max_steps": 6,
+        "train_batch_size": 12,
+        "learning_rate": 0.02,
+        "warmup_proportion": 0.2,
+        "precision": "fp32",
+        "log_freq": 1,
+        "num_workers": 0,
+    }
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def train(base_options, run):
+    """Start a job on real ranks. Its output goes to `run` unless an option says otherwise."""
+
+    def start(ranks=1, **options):
+        return start_training(ranks, **base_options | {"output_dir": run} | options)
+
+    return start
+
+
+@pytest.fixture
+def refused(capsys):
+    """Run a command here, and return the one-line message with which it must stop."""
+
+    def message(*argv):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, argv)))
+        assert stop.value.code == 2
+        last = capsys.readouterr().err.splitlines()[-1]
+        assert last.startswith("codistill: error: ")
+        return last
+
+    return message
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    folder = ROOT.parent / "shared" / "corpus"
+    if not folder.is_dir():
+        pytest.skip("no ../shared/corpus")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Fetch a model from Hugging Face, or skip the test where that is not possible."""
+    from codistill.bert.pretrained import download
+    from codistill.errors import InputError
+
+    def fetch(name):
+        try:
+            return download(name)
+        except InputError as error:
+            pytest.skip(str(error))
+
+    return fetch

@@ -1,0 +1,100 @@
+"""Codistillation from its equations, in one process, on transformers' models with padded batches.
+
+It shares no maths with the package: only the starting weights and the rows come from there.
+"""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+from codistill.bert.names import to_transformers
+
+
+def transformers_model(config, weights):
+    values = config.to_json() | {"pad_token_id": 0}
+    if config.model_type == "modernbert":
+        values |= dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"])
+    kind = getattr(transformers, config.architecture)
+    model = kind(kind.config_class(**values))
+    missing, unexpected = model.load_state_dict(to_transformers(weights, config), strict=False)
+    assert not unexpected
+    assert all("decoder" in name for name in missing)  # They are tied.
+    return model.eval()
+
+
+def predict(model, rows):
+    """`(logits, labels)` for each head."""
+    tokens, segments, lengths, labels, pairs = (torch.tensor(array).long() for array in rows)
+    real = (torch.arange(tokens.shape[1]) < lengths[:, None]).long()
+    masked = labels >= 0
+    if model.config.model_type == "modernbert":
+        return [(model(tokens, real).logits[masked], labels[masked])]
+    out = model(tokens, real, segments)
+    return [(out.prediction_logits[masked], labels[masked]), (out.seq_relationship_logits, pairs)]
+
+
+def divergence(logits, peers, temperature=1.0, reverse=False):
+    own = (logits / temperature).softmax(-1)
+    target = torch.stack([(peer / temperature).softmax(-1) for peer in peers]).mean(0).detach()
+    p, q = (own, target) if reverse else (target, own)
+    return temperature**2 * (p * (p / q).log()).sum(-1).mean()
+
+
+class Optimizer:
+    """FusedLAMB, or AdamW, after clipping the global norm to 1."""
+
+    def __init__(self, model, lamb, decay=0.01):
+        self.named = list(model.named_parameters())
+        self.moments = {name: (0.0, 0.0) for name, _ in self.named}
+        self.lamb, self.decay, self.t = lamb, decay, 0
+
+    @torch.no_grad()
+    def step(self, rate):
+        self.t += 1
+        norm = sum(weight.grad.square().sum() for _, weight in self.named).sqrt()
+        for name, weight in self.named:
+            g = weight.grad / max(1.0, norm)
+            m, v = self.moments[name]
+            m, v = self.moments[name] = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+            decay = 0 if "bias" in name or "norm" in name.lower() else self.decay
+            eps = 1e-6 if self.lamb else 1e-8
+            u = m / (1 - 0.9**self.t) / ((v / (1 - 0.999**self.t)).sqrt() + eps) + decay * weight
+            trusted = self.lamb and decay and weight.norm() > 0 and u.norm() > 0
+            weight -= rate * (weight.norm() / u.norm() if trusted else 1) * u
+            weight.grad = None
+
+
+def learning_rate(options, step):
+    x, w = step / options.max_steps, options.warmup_proportion
+    decay = (1 - x) ** 0.5 if options.optimizer == "lamb" else (1 - x) / (1 - w)
+    return options.learning_rate * (x / w if x < w else decay)
+
+
+def codistil(models, batch_of, options):
+    """Train `models` in place, on `batch_of(stream, step)`. Returns each team's losses."""
+    mode, burnin = options.online_distillation, options.burnin_steps
+    optimizers = [Optimizer(model, options.optimizer == "lamb") for model in models]
+    losses = [[] for _ in models]
+    for step in range(options.max_steps):
+        distilling = mode != "none" and step >= burnin
+        if distilling and (mode == "logit" or (step - burnin) % options.distillation_steps == 0):
+            stale = copy.deepcopy(models)
+        for team, model in enumerate(models):
+            rows = batch_of("all" if distilling and mode == "logit" else team, step)
+            heads = predict(model, rows)
+            loss = sum(F.cross_entropy(logits, labels) for logits, labels in heads)
+            if distilling:
+                peers = [predict(peer, rows) for n, peer in enumerate(stale) if n != team]
+                for head, (logits, _) in enumerate(heads):
+                    loss = loss + options.distillation_weight * divergence(
+                        logits,
+                        [peer[head][0] for peer in peers],
+                        options.distillation_temperature,
+                        reverse=options.distillation_loss == "kl_divergence",
+                    )
+            loss.backward()
+            optimizers[team].step(learning_rate(options, step))
+            losses[team].append(loss.item())
+    return losses

@@ -1,0 +1,104 @@
+"""Signals, stalls, deaths, NaNs and rival jobs."""
+
+import signal
+from functools import partial
+
+import faults
+import pytest
+from harness import assert_identical, assert_same_run, rows, snapshot, until, weights
+
+SWAP = {"online_distillation": "original", "burnin_steps": 2, "distillation_steps": 3}
+
+
+def training(run):
+    until(lambda: (run / "metrics.0.jsonl").exists() and rows(run))
+
+
+@pytest.mark.parametrize(
+    ("number", "victims", "options"),
+    [
+        (signal.SIGTERM, range(4), SWAP | {"num_workers": 1}),
+        (signal.SIGUSR1, [3], {"online_distillation": "logit"}),
+        (signal.SIGTERM, [1], SWAP | {"burnin_steps": 1000}),
+    ],
+    ids=["everyone-and-workers", "one-rank", "teams-apart"],
+)
+def test_a_signal_saves_at_one_step(train, run, tmp_path, number, victims, options):
+    options = options | {"max_steps": 1000}
+    job = train(4, hook=partial(faults.slow_steps, [0, 0, 0.1, 0.1]), **options)
+    training(run)
+    for rank in victims:
+        job.signal(rank, number)
+    job.succeeds()
+    step = snapshot(run).position.step
+    assert step < 1000 and f"saving at step {step}" in job.output
+    assert rows(run, 0)[-1]["step"] == rows(run, 1)[-1]["step"] == step
+    for folder in (run, tmp_path / "whole"):
+        train(4, output_dir=folder, steps_this_run=step + 2, **options).succeeds()
+    assert_same_run(run, tmp_path / "whole")
+
+
+def test_a_team_runs_ahead_of_a_stalled_one_but_not_for_ever(train, run):
+    stall = partial(faults.before_step, 2, 1, faults.hang)
+    job = train(
+        2, hook=stall, num_teams=2, max_steps=10**6, num_steps_per_checkpoint=10**6, timeout=8
+    )
+    job.is_refused("rank(s) 0: waiting for the slowest team to catch up")
+    assert len(rows(run, 0)) > 10 and len(rows(run, 1)) == 1
+
+
+def test_a_frozen_rank_ends_the_job_with_what_was_awaited(train):
+    job = train(4, hook=partial(faults.before_step, 4, 3, faults.freeze), timeout=6, **SWAP)
+    phrases = "--timeout 6 s", "rank(s) 3: dead or frozen", "its team's gradients", "in step 4"
+    job.is_refused(*phrases, ranks=[0, 1, 2])
+
+
+def test_a_dead_rank_ends_the_job(train):
+    job = train(4, hook=partial(faults.before_step, 4, 3, faults.die), **SWAP)
+    job.is_refused("lost its connection", "rank(s) 3: dead or frozen", ranks=[0, 1, 2])
+
+
+@pytest.mark.parametrize("mode", ["original", "logit"])
+def test_a_non_finite_step_is_skipped_and_stays_in_its_team(train, run, mode):
+    options = {"online_distillation": mode, "distillation_steps": 1, "num_steps_per_checkpoint": 1}
+    train(4, hook=partial(faults.poison, [5], 2), **options).succeeds()
+    assert [rows(run, team)[-1]["skipped_steps"] for team in (0, 1)] == [0, 1]
+    assert rows(run, 1)[4]["loss"] is None and rows(run, 0)[4]["loss"] > 0
+    assert_identical(weights(run, 1, step=5), weights(run, 1, step=4))
+    for team in (0, 1):
+        saved = snapshot(run).read(team, "state") | weights(run, team)
+        assert all(tensor.isfinite().all() for tensor in saved.values())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_gradients_that_stay_non_finite_stop_the_job(train, precision):
+    hook = partial(faults.poison, range(3, 1000), 1)
+    job = train(2, hook=hook, precision=precision, max_steps=500, max_skipped_steps=8, **SWAP)
+    job.is_refused("team 1's loss or gradients were not finite")
+
+
+def test_weights_that_overflow_never_reach_a_snapshot(train, run):
+    options = {"learning_rate": 1e39, "warmup_proportion": 0, "num_steps_per_checkpoint": 1}
+    train(1, optimizer="adam", **options).is_refused("is not finite at step 1")
+    assert not list(run.glob("snapshots/*/*"))
+
+
+def test_a_second_job_in_one_folder_is_refused(train, run):
+    slow = {"hook": partial(faults.slow_steps, [0.1, 0.1]), "max_steps": 10_000}
+    first = train(2, **slow)
+    training(run)
+    train(2, **slow).is_refused("another job is running")
+    first.signal(0, signal.SIGTERM)
+    first.succeeds()
+    assert [row["step"] for row in rows(run)] == list(range(1, snapshot(run).position.step + 1))
+
+
+def test_ranks_with_different_options_are_told_so(train):
+    hook = partial(faults.own_flags, {2: ["--learning_rate=0.5"]})
+    train(3, hook=hook).is_refused("ranks 0 and 2", "--learning_rate is 0.02 and 0.5")
+
+
+def test_rank_0s_seed_is_everyones(train, run, tmp_path):
+    train(4, hook=partial(faults.own_flags, {1: ["--seed=1"], 2: ["--seed=2"]}), **SWAP).succeeds()
+    train(4, output_dir=tmp_path / "same", **SWAP).succeeds()
+    assert_same_run(run, tmp_path / "same")

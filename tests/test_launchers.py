@@ -1,0 +1,110 @@
+"""Ranks started by torchrun on several nodes, by mpiexec and by srun."""
+
+import os
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from harness import ROOT, assert_same_run, flags, free_port, rows, snapshot, torchrun, until
+
+from codistill.training.job.environment import launched
+from codistill.training.job.rendezvous import Member
+
+SWAP = {"online_distillation": "original", "burnin_steps": 2, "distillation_steps": 3}
+LAUNCHERS = {
+    "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    "mpich": ("PMI_RANK", "PMI_SIZE"),
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+}
+
+
+def environment(launcher, size, rank):
+    return dict(zip(LAUNCHERS[launcher], (str(rank), str(size)), strict=True))
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_ranks_find_each_other_past_a_dead_jobs_address(train, run, launcher):
+    run.mkdir()
+    (run / ".address-").write_text(f'{{"host": "127.0.0.1", "port": {free_port()}}}')
+    job = train(4, env=partial(environment, launcher, 4), **SWAP).succeeds()
+    assert "2 × 2 rank(s)" in job.output and snapshot(run).finished
+    assert not list(run.glob(".address*"))
+
+
+def test_a_slurm_batch_script_is_not_a_rank(monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    monkeypatch.setenv("SLURM_NTASKS", "8")
+    assert launched() is None
+
+
+def test_teams_follow_nodes_when_ranks_are_dealt_out_in_turn(train):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+
+    def env(rank):
+        return meeting | environment("openmpi", 4, rank) | {"GROUP_RANK": str(rank % 2)}
+
+    outputs = train(4, env=env, **SWAP).succeeds().outputs
+    assert ["team 1  step" in output for output in outputs] == [False, True, False, False]
+
+
+def test_a_team_that_ends_inside_a_node_is_noted():
+    def notes(nodes, team_size):
+        return Member(0, list(nodes), "", None, None, False).notes(team_size)
+
+    assert notes("aabbcc", 3) and not notes("aabbccdd", 4) and not notes("aaaa", 2)
+
+
+def own_directory(folder, rank):
+    (folder / str(rank)).mkdir()
+    os.chdir(folder / str(rank))
+
+
+def test_an_output_folder_that_is_not_shared_is_refused(train, tmp_path):
+    job = train(2, hook=partial(own_directory, tmp_path), output_dir="run", **SWAP)
+    job.is_refused("rank(s) 1 do not see", "file system that every node shares")
+
+
+def children(process):
+    return list(
+        map(int, Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split())
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_two_torchrun_agents_restart_a_killed_rank_and_stop_on_a_signal(
+    train, base_options, run, tmp_path
+):
+    options = SWAP | {"max_steps": 10_000, "num_steps_per_checkpoint": 5, "num_workers": 1}
+    nodes = "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", "--master-addr=127.0.0.1"
+    port, argv = free_port(), flags(**base_options | options, output_dir=run)
+    agents = [
+        subprocess.Popen(
+            torchrun(
+                *nodes,
+                f"--master-port={port}",
+                f"--node-rank={node}",
+                ROOT / "run_pretraining.py",
+                *argv,
+            ),
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+        )
+        for node in (0, 1)
+    ]
+    try:
+        until(lambda: list(run.glob("snapshots/*/snapshot.json")))
+        (victim,) = children(agents[1])
+        os.kill(victim, signal.SIGKILL)
+        reached = len(rows(run, 1))
+        until(lambda: len(rows(run, 1)) > reached + 10)
+        agents[1].send_signal(signal.SIGTERM)
+        until(lambda: agents[1].poll() is not None and not children(agents[0]))
+    finally:
+        for agent in agents:
+            agent.terminate()
+            agent.wait()
+    step = snapshot(run).position.step
+    train(2, output_dir=tmp_path / "whole", steps_this_run=step, **options).succeeds()
+    assert_same_run(run, tmp_path / "whole")

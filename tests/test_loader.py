@@ -1,0 +1,129 @@
+import zipfile
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from codistill.data.hdf5 import BLOCK_ROWS, Limits
+from codistill.data.loader import Request, Samples, prefetch
+from codistill.data.masking import Masker
+from codistill.data.order import Order
+from codistill.data.rows import concatenate
+from codistill.data.shards import Reader, find_shards
+from codistill.data.vocabulary import Vocabulary
+
+LIMITS = Limits(10_000, 64, 2)
+
+
+def foreign_shard(path, rows, first=0, length=12, **storage):
+    """A shard as other tools write it, with BERT's ids. Token 1 of each row is its number."""
+    ids = np.zeros((rows, length), np.int32)
+    ids[:, :9] = [101, 0, 500, 103, 102, 103, 502, 503, 102]
+    ids[:, 1] = 1000 + first + np.arange(rows)
+    with h5py.File(path, "w") as shard:
+        for name, values in {
+            "input_ids": ids,
+            "input_mask": (ids > 0).astype(np.int8),
+            "segment_ids": ((ids > 0) & (np.arange(length) > 4)).astype(np.int8),
+            "masked_lm_positions": np.tile([3, 5, 0], (rows, 1)),
+            "masked_lm_ids": np.tile([600, 601, 0], (rows, 1)),
+            "next_sentence_labels": np.arange(rows, dtype=np.int8) % 2,
+        }.items():
+            shard.create_dataset(name, data=values, **storage)
+    return path
+
+
+def samples(source, masker=None):
+    shards = find_shards(str(source)).training
+    counts = [Reader(shards, LIMITS).summary(index).rows for index in range(len(shards))]
+    return Samples(shards, counts, LIMITS, masker)
+
+
+def assert_same_rows(a, b):
+    for ours, theirs in zip(a, b, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    foreign_shard(folder / "x_training_0.hdf5", 2100, compression="gzip")
+    foreign_shard(folder / "x_training_1.hdf5", 50, first=2100, length=20)
+    foreign_shard(folder / "x_training_2.hdf5", 0)
+    foreign_shard(folder / "x_test_0.hdf5", 5, first=5000)
+    return folder
+
+
+@given(
+    sizes=st.lists(st.integers(0, 2500), min_size=1, max_size=4).filter(any),
+    seed=st.integers(0, 1 << 62),
+    cut=st.integers(0, 100),
+)
+def test_an_epoch_has_every_row_once_however_it_is_asked_for(sizes, seed, cut):
+    def listed(first, count):
+        runs = Order(sizes).locate(seed, first, count)
+        return [(shard, block * BLOCK_ROWS + row) for shard, block, rows in runs for row in rows]
+
+    total = sum(sizes)
+    epoch = listed(total, total)
+    assert sorted(epoch) == [
+        (shard, row) for shard, size in enumerate(sizes) for row in range(size)
+    ]
+    cut = total * cut // 100
+    assert listed(total, cut) + listed(total + cut, total - cut) == epoch
+
+
+def test_streams_and_epochs_differ_and_reads_stay_local():
+    order = Order([3000] * 4)
+    epochs = [
+        list(order.locate(seed, first, 12000)) for seed, first in [(1, 0), (1, 12000), (2, 0)]
+    ]
+    assert len({tuple((shard, block) for shard, block, _ in epoch) for epoch in epochs}) == 3
+    for epoch in epochs:
+        assert len(epoch) == 12
+        assert all(len({shard for shard, *_ in epoch[n : n + 3]}) == 1 for n in range(0, 12, 3))
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_four_workers_on_a_zip_give_the_folders_batches(folder, tmp_path, compression):
+    with zipfile.ZipFile(tmp_path / "data.zip", "w", compression) as archive:
+        for path in folder.iterdir():
+            archive.write(path, f"wiki_test_split_10/{path.name}")
+    requests = [Request(7, first, 100) for first in range(0, 3000, 100)]
+    zipped = list(prefetch(samples(tmp_path / "data.zip"), requests, workers=4))
+    plain = list(prefetch(samples(folder / "*.hdf5"), requests, workers=0))
+    assert_same_rows(concatenate(zipped), concatenate(plain))
+    assert sorted(concatenate(zipped).input_ids[:2150, 1]) == list(range(1000, 3150))
+
+
+def test_shards_are_sorted_by_the_last_word_in_their_paths(tmp_path):
+    names = ["a_test_split/training/0", "training_data/b_test_0.hdf5", "latest_training.hdf5"]
+    for name in [*names, "training.log", "._x_training.hdf5", "vocab.txt", "other.hdf5"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    training, test = ([s.path.name for s in split] for split in find_shards(str(tmp_path)))
+    assert (training, test) == (["0", "latest_training.hdf5"], ["b_test_0.hdf5"])
+    assert len(find_shards(str(tmp_path / "other.hdf5")).training) == 1
+
+
+def test_dynamic_masks_are_fresh_and_depend_only_on_the_sample(folder):
+    stored = samples(folder).read(Request(3, 0, 2150))
+    dynamic = samples(folder, Masker.from_rows(stored, LIMITS.vocab_size))
+    fresh = dynamic.read(Request(3, 0, 2150))
+    np.testing.assert_array_equal(fresh.original_ids, stored.original_ids)
+    masked = fresh.labels >= 0
+    assert (masked.sum(1) == 2).all()
+    assert masked.mean(0)[:9] == pytest.approx([0, *[1 / 3] * 3, 0, *[1 / 3] * 3, 0], abs=0.04)
+    assert (fresh.input_ids[masked] == 103).mean() == pytest.approx(0.8, abs=0.03)
+    parts = concatenate([dynamic.read(Request(3, 0, 13)), dynamic.read(Request(3, 13, 2137))])
+    assert_same_rows(parts, fresh)
+
+
+def test_special_tokens_inferred_from_rows_are_the_vocabularys(assets):
+    vocabulary = Vocabulary.read(assets / "phase1" / "vocab.txt")
+    inferred = Masker.from_rows(samples(assets / "phase1").read(Request(0, 0, 50)), len(vocabulary))
+    known = Masker.from_vocabulary(vocabulary, whole_words=False)
+    assert (inferred.mask_id, inferred.separators) == (known.mask_id, known.separators)

@@ -1,0 +1,134 @@
+"""Proof that the trainer is the method, on real processes."""
+
+from functools import partial
+
+import h5py
+import pytest
+import reference
+import torch
+from harness import assert_identical, flags, rows, weights
+
+from codistill.bert.names import to_transformers
+from codistill.commands.train import parse_options
+from codistill.data.loader import Request
+from codistill.seeds import derive_seed
+from codistill.training.plan import make_plan
+from codistill.training.trainer import Trainer, _starting_model
+
+SWAP = {"online_distillation": "original", "burnin_steps": 2, "distillation_steps": 3}
+LOGIT = {"online_distillation": "logit", "burnin_steps": 2}
+SOFT = {
+    "distillation_loss": "cross_entropy",
+    "distillation_temperature": 2,
+    "distillation_weight": 3,
+}
+
+
+def assert_close(ours, theirs):
+    # The key bias has no true gradient, and Adam magnifies the rounding noise in its place.
+    names = [name for name in ours if not name.endswith("key.bias")]
+    torch.testing.assert_close(
+        {n: ours[n].float() for n in names},
+        {n: theirs[n].float() for n in names},
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+@pytest.mark.parametrize(
+    ("ranks", "config", "options"),
+    [
+        (2, "exact", {}),
+        (2, "exact", SWAP),
+        (2, "exact", LOGIT),
+        (2, "exact", SWAP | SOFT | {"burnin_steps": 0, "disable_weight_tying": False}),
+        (4, "exact", SWAP | {"gradient_accumulation_steps": 2, "checkpoint_activations": True}),
+        (4, "exact", LOGIT | SOFT | {"gradient_accumulation_steps": 3, "dynamic_masking": True}),
+        (3, "exact", SWAP | {"num_teams": 3, "distillation_temperature": 0.5}),
+        (3, "modern", LOGIT | {"num_teams": 3, "optimizer": "adam", "learning_rate": 0.003}),
+        (4, "modern", SWAP | SOFT | {"optimizer": "adam", "learning_rate": 0.003}),
+    ],
+)
+def test_each_mode_matches_the_equations(train, run, base_options, assets, ranks, config, options):
+    options = base_options | options | {"config_file": assets / f"{config}.json", "max_steps": 7}
+    parsed = parse_options(flags(**options, output_dir=run))
+    plan = make_plan(parsed, ranks, torch.device("cpu"))
+    job = train(ranks, **options)
+
+    def batch_of(stream, step):
+        return plan.samples().read(Request(derive_seed(42, "data", 1, stream), 12 * step, 12))
+
+    starts = [_starting_model(plan, team).state_dict() for team in range(parsed.team_count)]
+    models = [reference.transformers_model(plan.config, start).double() for start in starts]
+    losses = reference.codistil(models, batch_of, parsed)
+    job.succeeds()
+    for team, model in enumerate(models):
+        assert_close(to_transformers(weights(run, team), plan.config), model.state_dict())
+        assert [row["loss"] for row in rows(run, team)] == pytest.approx(losses[team], rel=1e-4)
+        assert (
+            weights(run, team)["words.weight"] - starts[team]["words.weight"]
+        ).abs().max() > 5e-3
+
+
+@pytest.mark.parametrize("mode", [SWAP, LOGIT])
+def test_ranks_and_accumulation_change_nothing(train, tmp_path, assets, mode):
+    options = mode | {"config_file": assets / "exact.json", "dynamic_masking": True}
+    layouts = {"plain": (2, 1), "ranks": (4, 1), "pieces": (2, 4)}
+    for name, (ranks, pieces) in layouts.items():
+        train(
+            ranks, output_dir=tmp_path / name, gradient_accumulation_steps=pieces, **options
+        ).succeeds()
+    for name in ("ranks", "pieces"):
+        for team in (0, 1):
+            assert_close(weights(tmp_path / name, team), weights(tmp_path / "plain", team))
+
+
+def save_each_ranks_weights(folder, rank):
+    def train(self, inner=Trainer.train):
+        end = inner(self)
+        torch.save(self.learner.model.state_dict(), folder / f"{rank}.pt")
+        return end
+
+    Trainer.train = train
+
+
+def test_ranks_of_a_team_stay_identical_and_teams_differ(train, tmp_path):
+    train(4, hook=partial(save_each_ranks_weights, tmp_path), **SWAP).succeeds()
+    a0, a1, b0, b1 = (torch.load(tmp_path / f"{rank}.pt") for rank in range(4))
+    assert_identical(a0, a1)
+    assert_identical(b0, b1)
+    assert not any(torch.equal(a0[name], b0[name]) for name in a0)
+
+
+def test_weight_zero_is_independent_training(train, tmp_path):
+    train(2, output_dir=tmp_path / "zero", distillation_weight=0, **SWAP).succeeds()
+    train(2, output_dir=tmp_path / "apart", num_teams=2).succeeds()
+    train(1, output_dir=tmp_path / "alone").succeeds()
+    assert_identical(weights(tmp_path / "zero", 0), weights(tmp_path / "alone"))
+    assert_identical(weights(tmp_path / "zero", 1), weights(tmp_path / "apart", 1))
+
+
+def test_peer_dropout_changes_only_the_targets(train, tmp_path):
+    train(2, output_dir=tmp_path / "off", **SWAP).succeeds()
+    train(2, output_dir=tmp_path / "on", peer_dropout=True, **SWAP).succeeds()
+    off, on = (rows(tmp_path / name)[2] for name in ("off", "on"))
+    assert off["mlm_loss"] == on["mlm_loss"]
+    assert off["distillation_loss"] != on["distillation_loss"]
+
+
+@pytest.mark.parametrize(("config", "mode"), [("classic", SWAP), ("modern", LOGIT)])
+def test_ranks_and_steps_with_nothing_masked(train, run, assets, tmp_path, config, mode):
+    with (
+        h5py.File(assets / "phase1" / "corpus_training_0.hdf5") as source,
+        h5py.File(tmp_path / "few_training.hdf5", "w") as shard,
+    ):
+        for name in source:
+            shard[name] = source[name][:8]
+        shard["masked_lm_positions"][1:] = 0
+    options = {"input_file": tmp_path / "*.hdf5", "vocab_file": assets / "phase1" / "vocab.txt"}
+    config_file = assets / f"{config}.json"
+    train(4, config_file=config_file, train_batch_size=4, **options, **mode).succeeds()
+    losses = [row["mlm_loss"] for row in rows(run)]
+    assert losses.count(0) == 3 and max(losses) > 1  # One row in each epoch of two steps has masks.
+    assert rows(run)[-1]["skipped_steps"] == 0
+    assert all(weight.isfinite().all() for weight in weights(run).values())

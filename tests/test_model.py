@@ -1,0 +1,219 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+import reference
+import torch
+import torch.nn.functional as F
+import transformers
+from conftest import CONFIGS
+from harness import ROOT
+
+from codistill.bert import attention
+from codistill.bert.batch import Batch
+from codistill.bert.config import parse_config, read_config
+from codistill.bert.dropout import dropout, keep_mask
+from codistill.bert.model import build_model, skeleton
+from codistill.bert.names import to_transformers
+from codistill.data.rows import Rows
+from codistill.errors import InputError
+from codistill.losses import Divergence, dense, head_loss
+from codistill.training.saved import open_model
+
+
+def padded_rows(vocab_size, lengths=(20, 20, 13, 4)):
+    rng = np.random.default_rng(0)
+    lengths = np.array(lengths)
+    columns = np.arange(lengths.max() + 3)
+    real = columns < lengths[:, None]
+    tokens = rng.integers(5, vocab_size // 2, real.shape) * real
+    masked = real & (columns % 5 == 2)
+    labels = np.where(masked, rng.integers(5, vocab_size // 2, real.shape), -1)
+    segments = (real & (columns > lengths[:, None] // 2)).astype(int)
+    return Rows(tokens, segments, lengths, labels, rng.integers(0, 2, len(lengths)))
+
+
+def backward(model, batch):
+    outputs = model(batch)
+    loss = sum(
+        head_loss(logits, batch.labels[head], [], Divergence(), 1 / logits.shape[0]).total
+        for head, logits in outputs.items()
+    )
+    loss.backward()
+    return outputs, loss
+
+
+def assert_near(ours, theirs, what):
+    """Within fp32 rounding of the tensor's own scale."""
+    torch.testing.assert_close(
+        ours,
+        theirs,
+        rtol=0,
+        atol=2e-4 * theirs.abs().max().item() + 1e-6,
+        msg=lambda m: f"{what}: {m}",
+    )
+
+
+def assert_matches_transformers(ours, theirs, rows):
+    outputs, loss = backward(ours, Batch.pack(*rows))
+    heads = reference.predict(theirs, rows)
+    expected = sum(F.cross_entropy(logits, labels) for logits, labels in heads)
+    expected.backward()
+    torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
+    for (name, logits), (their_logits, _) in zip(outputs.items(), heads, strict=True):
+        assert_near(dense(logits), their_logits, name)
+    gradients = to_transformers({n: p.grad for n, p in ours.named_parameters()}, ours.config)
+    for name, parameter in theirs.named_parameters():
+        if parameter.grad is not None:
+            assert_near(gradients[name], parameter.grad, name)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        CONFIGS["classic"],
+        CONFIGS["classic"] | {"tie_word_embeddings": False, "hidden_act": "swish"},
+        CONFIGS["modern"],
+        CONFIGS["modern"] | {"tie_word_embeddings": False, "decoder_bias": False},
+        CONFIGS["modern"]
+        | dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
+        | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_rope_theta": 50},
+    ],
+)
+def test_small_models_match_transformers(values):
+    torch.manual_seed(0)
+    ours = build_model(parse_config(values | {"vocab_size": 101}, "test")).eval()
+    for parameter in ours.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    theirs = reference.transformers_model(ours.config, ours.state_dict())
+    assert_matches_transformers(ours, theirs, padded_rows(101))
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths"),
+    [("google-bert/bert-base-uncased", (40, 33, 9)), ("answerdotai/ModernBERT-base", (90, 21))],
+)
+def test_published_models_match_transformers(hub, name, lengths):
+    folder = hub(name)
+    ours = open_model(name).model()
+    theirs = getattr(transformers, ours.config.architecture).from_pretrained(folder).eval()
+    assert_matches_transformers(ours, theirs, padded_rows(ours.config.vocab_size, lengths))
+
+
+@pytest.mark.parametrize("kind", ["classic", "modern"])
+def test_recomputed_activations_give_the_same_gradients_under_dropout(kind):
+    rates = {"attention_dropout": 0.2, "mlp_dropout": 0.2, "embedding_dropout": 0.2}
+    config = parse_config(CONFIGS[kind] | rates | {"vocab_size": 101}, "test")
+    gradients = []
+    for recompute in (False, True):
+        torch.manual_seed(0)
+        model = build_model(config)
+        model.checkpoint_activations = recompute
+        backward(model, Batch.pack(*padded_rows(101)))
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [
+        ("exact", "hidden_dropout_prob"),
+        ("exact", "attention_probs_dropout_prob"),
+        ("modern", "attention_dropout"),
+        ("modern", "mlp_dropout"),
+        ("modern", "embedding_dropout"),
+    ],
+)
+def test_every_dropout_of_a_config_is_honoured(kind, key):
+    batch = Batch.pack(*padded_rows(101))
+    for rate in (0, 0.3):
+        model = build_model(parse_config(CONFIGS[kind] | {"vocab_size": 101, key: rate}, "test"))
+        training, plain = dense(model(batch)["mlm"]), dense(model.eval()(batch)["mlm"])
+        assert torch.allclose(training, plain, atol=1e-5) == (rate == 0)
+
+
+def test_dropout_has_the_right_rate_mean_and_gradient():
+    torch.manual_seed(0)
+    x = torch.ones(100_001, 4, requires_grad=True)
+    y = dropout(x, 0.1, training=True)
+    y.sum().backward()
+    assert (y == 0).float().mean(0).tolist() == pytest.approx([0.1] * 4, abs=0.004)
+    assert y.mean().item() == pytest.approx(1, abs=0.003)
+    assert ((y[:, 0] == 0) & (y[:, 1] == 0)).float().mean().item() == pytest.approx(0.01, abs=0.002)
+    assert torch.equal(x.grad, y)
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_attention_with_dropout_matches_its_equation(window):
+    batch = Batch.pack(*padded_rows(101, lengths=(7, 7)))
+    qkv = torch.randn(14, 3, 2, 4, dtype=torch.float64, requires_grad=True)
+    torch.manual_seed(1)
+    ours = attention.attend(qkv, batch, 0.25, window)
+    torch.manual_seed(1)
+    mask, _ = keep_mask(torch.Size((2, 2, 7, 7)), 0.25)
+    query, key, value = qkv.view(2, 7, 3, 2, 4).permute(2, 0, 3, 1, 4)
+    far = (torch.arange(7) - torch.arange(7)[:, None]).abs() > (window or 7)
+    chances = (query @ key.mT / 2).masked_fill(far, -torch.inf).softmax(-1)
+    expected = ((chances * mask / 0.75) @ value).transpose(1, 2).reshape(14, 8)
+    upstream = torch.randn_like(expected)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, qkv, upstream) for y in (ours, expected)))
+
+
+def test_the_flash_call_is_well_formed_on_shapes_alone():
+    batch = Batch.pack(*padded_rows(101)).to(torch.device("meta"))
+    qkv = torch.empty(57, 3, 2, 8, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    context = attention.flash_attend(qkv, batch, 0.1, 4)
+    context.sum().backward()
+    assert context.shape == (57, 16) and qkv.grad.shape == qkv.shape
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("kind", ["exact", "modern"])
+def test_a_gpu_in_bf16_agrees_with_the_cpu(kind):
+    model = build_model(parse_config(CONFIGS[kind] | {"vocab_size": 101}, "test"))
+    batch = Batch.pack(*padded_rows(101))
+    _, expected = backward(model, batch)
+    gradient = model.layers[0].attention.query.weight.grad.clone()
+    model.zero_grad()
+    with torch.autocast("cuda", torch.bfloat16):
+        _, loss = backward(model.cuda(), batch.to(torch.device("cuda")))
+    assert loss.item() == pytest.approx(expected.item(), rel=0.02)
+    ours = model.layers[0].attention.query.weight.grad.cpu()
+    assert (ours - gradient).norm() < 0.1 * gradient.norm()
+
+
+def test_presets_have_the_published_sizes():
+    def millions(name):
+        model = skeleton(read_config(ROOT / "bert" / f"{name}.json"))
+        return round(sum(parameter.numel() for parameter in model.parameters()) / 1e6)
+
+    sizes = {"tiny": 4, "mini": 11, "small": 29, "medium": 42, "base": 110, "large": 336}
+    sizes |= {"modern-base": 150, "modern-large": 396}
+    assert {name: millions(name) for name in sizes} == sizes
+
+
+def test_a_modern_config_survives_transformers_own_spelling():
+    values = CONFIGS["modern"] | {"num_hidden_layers": 5, "global_attn_every_n_layers": 2}
+    ours = parse_config(values | {"global_rope_theta": 123.5}, "test")
+    theirs = json.loads(transformers.ModernBertConfig(**ours.to_json()).to_json_string(False))
+    del theirs["global_attn_every_n_layers"]
+    assert dataclasses.asdict(parse_config(theirs, "test")) == dataclasses.asdict(ours)
+
+
+@pytest.mark.parametrize(
+    ("values", "phrase"),
+    [
+        ({"hidden_size": 100}, "does not divide among 12"),
+        ({"hidden_size": "768"}, "hidden_size must be a positive whole number"),
+        ({"hidden_dropout_prob": 1}, "less than 1"),
+        ({"hidden_act": "gleu"}, "one of gelu"),
+        ({"model_type": "gpt2"}, "'bert' or 'modernbert'"),
+        ({"position_embedding_type": "relative_key"}, "not supported"),
+        ({"n_embd": 768}, "none of a model config's keys"),
+    ],
+)
+def test_a_bad_config_is_named(values, phrase):
+    with pytest.raises(InputError, match=f"model.json: .*{phrase}"):
+        parse_config(values, "model.json")
