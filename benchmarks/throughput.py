@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--mode", nargs="+", choices=["none", "original"])
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--steps", type=int, default=7, help="timed steps for each contestant")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps for each contestant")
     options = parser.parse_args()
     print(f"{options.precision} on {accelerator().type}, {torch.get_num_threads()} threads\n")
     print("| Work | Mode | Tokens/s | Stock | Ratio (range) | Peak MiB | Stock | Ratio |")

@@ -1,6 +1,10 @@
-"""Facts about the machine that need no torch."""
+"""The machine, as far as it needs no torch."""
 
+import ctypes
 import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def available_cores() -> int:
@@ -8,3 +12,11 @@ def available_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep what a step frees. Otherwise the next step faults every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

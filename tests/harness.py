@@ -21,7 +21,7 @@ from codistill.training.snapshots.search import candidates
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["codistill.commands.train", "torch._dynamo", "pytest"])
-PATIENCE = 120
+PATIENCE = 90
 ROOT = Path(__file__).parents[1]
 
 
@@ -81,6 +81,17 @@ class Ranks:
         """Signal a rank and its loader workers, as a scheduler does."""
         with suppress(ProcessLookupError):
             os.killpg(self.processes[rank].pid, number)
+
+    def is_killed(self):
+        """Once a rank has killed itself, kill the rest, as the end of an allocation would."""
+        until(lambda: any(process.exitcode is not None for process in self.processes))
+        died = [
+            n for n, process in enumerate(self.processes) if process.exitcode == -signal.SIGKILL
+        ]
+        assert died, self.output
+        self.wait(died)
+        for process in self.processes:
+            process.join()
 
     def succeeds(self):
         assert set(self.wait()) == {0}, self.output

@@ -127,9 +127,7 @@ def test_phase_2_resumes_exactly_through_a_second_burn_in(resumed, run, tmp_path
     options = phase2 | {"burnin_steps": 8, "num_steps_per_checkpoint": 2}
     resumed(output_dir=shutil.copytree(phase1, tmp_path / "whole"), **options).succeeds()
     for step in (8, 10):
-        assert set(
-            resumed(hook=partial(faults.before_step, step, 0, faults.die), **options).wait()
-        ) != {0}
+        resumed(hook=partial(faults.before_step, step, 0, faults.die), **options).is_killed()
     resumed(**options).succeeds()
     assert_same_run(run, tmp_path / "whole")
     assert [row["distillation_loss"] > 0 for row in rows(run)[6:]] == [False] * 2 + [True] * 3

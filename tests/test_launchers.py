@@ -103,7 +103,9 @@ def test_two_torchrun_agents_restart_a_killed_rank_and_stop_on_a_signal(
         until(lambda: agents[1].poll() is not None and not children(agents[0]))
     finally:
         for agent in agents:
-            agent.terminate()
+            for rank in children(agent) if agent.poll() is None else []:
+                os.kill(rank, signal.SIGKILL)
+            agent.kill()  # Agent 0 would wait five minutes for agent 1, in torchrun's exit barrier.
             agent.wait()
     step = snapshot(run).position.step
     train(2, output_dir=tmp_path / "whole", steps_this_run=step, **options).succeeds()

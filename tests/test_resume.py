@@ -1,6 +1,5 @@
 """A run that is killed and resumed is, to the bit, the run that was not."""
 
-import signal
 from functools import cache, partial
 
 import faults
@@ -47,14 +46,10 @@ def uninterrupted(job, tmp_path_factory):
     return result
 
 
-def killed(job):
-    assert -signal.SIGKILL in job.wait(), job.output
-
-
 @pytest.mark.parametrize("mode", MODES)
 def test_killed_in_burn_in_at_its_end_and_between_swaps(job, uninterrupted, run, mode):
     for step in (3, 5, 7, 12):
-        killed(job(mode, run, hook=partial(faults.before_step, step, 1, faults.die)))
+        job(mode, run, hook=partial(faults.before_step, step, 1, faults.die)).is_killed()
     assert "resuming from" in job(mode, run, seed=7).succeeds().output  # The snapshot's seed wins.
     assert_same_run(run, uninterrupted(mode))
 
@@ -78,14 +73,14 @@ def test_stopped_at_exactly_those_moments(job, uninterrupted, run, mode):
     ids=["team-0-half-written", "team-1-half-written", "no-marker"],
 )
 def test_killed_in_the_middle_of_a_save(job, uninterrupted, run, fault):
-    killed(job("original", run, hook=fault))
+    job("original", run, hook=fault).is_killed()
     output = job("original", run).succeeds().output
     assert "step-00000006 is partial" in output and "resuming from" in output
     assert_same_run(run, uninterrupted("original"))
 
 
 def test_killed_before_the_first_snapshot(job, uninterrupted, run):
-    killed(job("logit", run, log_freq=1, hook=partial(faults.before_step, 2, 0, faults.die)))
+    job("logit", run, log_freq=1, hook=partial(faults.before_step, 2, 0, faults.die)).is_killed()
     assert rows(run)
     job("logit", run, learning_rate=1).is_refused("--learning_rate was 0.02, now 1.0")
     job("logit", run).succeeds()

@@ -111,10 +111,10 @@ def parse_config(values: dict[str, Any], origin: str) -> BertConfig:
                 raise InputError(f"{key} {values[key]!r} is not supported; only {supported!r} is")
         if kind is ModernConfig:
             values = values | _modern_keys(values)
-        names = {field.name for field in dataclasses.fields(kind)}
-        if not values.keys() & (names | {"model_type"}) - {"vocab_size"}:
+        types = {field.name: field.type for field in dataclasses.fields(kind)}
+        if not values.keys() & {*types, "model_type"} - {"vocab_size"}:
             raise InputError("it has none of a model config's keys, such as hidden_size")
-        return kind(**{key: _whole(value) for key, value in values.items() if key in names})
+        return kind(**{key: _as(types[key], values[key]) for key in values if key in types})
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
 
@@ -122,8 +122,10 @@ def parse_config(values: dict[str, Any], origin: str) -> BertConfig:
 _FIXED = {"position_embedding_type": "absolute", "is_decoder": False}
 
 
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def _as(kind: Any, value: Any) -> Any:
+    """JSON does not tell 2 from 2.0, but transformers does."""
+    whole = type(value) is int or (type(value) is float and value.is_integer())
+    return kind(value) if whole and kind in (int, float) else value
 
 
 def _modern_keys(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """From requests for samples to rows, ahead of the training loop."""
 
+import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -74,3 +77,11 @@ def _outlast_signals(worker: int) -> None:
     """Schedulers signal every process of a job. Workers end with their rank, not before it."""
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_rank, daemon=True).start()
+
+
+def _end_with_rank() -> None:
+    """A worker that outlived a killed rank would keep its sockets open, and hide its death."""
+    if rank := multiprocessing.parent_process():
+        rank.join()
+        os._exit(0)

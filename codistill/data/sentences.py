@@ -4,10 +4,9 @@ import re
 
 _END = re.compile(r"""[.!?…]["'”’)\]_]*(?: ["”](?= ["“A-Z]))? |[。！？]+["”’」』）]*""")  # noqa: RUF001
 _OPENERS = "\"'“‘([_ "
-_ABBREVIATIONS = frozenset(
-    "mr mrs ms messrs dr prof rev hon st mt jr sr gen col capt lt sgt gov sen rep "  # noqa: SIM905
-    "vs cf al viz fig figs eq vol pp ch sec inc ltd co corp "
-    "jan feb apr aug sept oct nov dec".split()
+_ABBREVIATIONS = re.compile(
+    "(?i:mr|mrs|ms|messrs|dr|prof|st|mt|jr|sr|capt|lt|sgt|vs|cf|al|viz|eq|vol|pp|ch|inc|ltd|corp)"
+    "|Rev|Hon|Gen|Col|Gov|Sen|Rep|Co|Figs?|Sec|Jan|Feb|Apr|Aug|Sept|Oct|Nov|Dec"
 )
 _INITIALS = re.compile(r"(?:[^\W\d_]\.)+[^\W\d_]|[A-HJ-Z]")
 
@@ -26,7 +25,7 @@ def split_sentences(paragraph: str) -> list[str]:
             word = text[max(start, end.start() - 12) : end.start()].rpartition(" ")[2]
             word = word.lstrip(_OPENERS)
             numbered = word.lower() == "no" and following.isdigit()
-            if numbered or word.lower() in _ABBREVIATIONS or _INITIALS.fullmatch(word):
+            if numbered or _ABBREVIATIONS.fullmatch(word) or _INITIALS.fullmatch(word):
                 continue
         sentences.append(text[start : end.end()].strip())
         start = end.end()

@@ -14,6 +14,7 @@ from codistill import Codistiller, Teams, flat_dist_call
 from codistill.bert.base import Bert
 from codistill.bert.batch import Batch, send
 from codistill.exchange.codistiller import peer_divergence
+from codistill.host import reuse_freed_memory
 from codistill.losses import Divergence, head_loss
 from codistill.training.optimizer import Optimizer
 from codistill.training.options import TrainOptions
@@ -35,6 +36,8 @@ class Learner:
     def __init__(self, model: Bert, teams: Teams, options: TrainOptions, precision: str) -> None:
         self.model, self.teams, self.precision = model, teams, precision
         self.device = next(model.parameters()).device
+        if self.device.type == "cpu":
+            reuse_freed_memory()
         model.checkpoint_activations = options.checkpoint_activations
         self.replica: nn.Module = model
         if teams.team_size > 1:

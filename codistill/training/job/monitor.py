@@ -25,7 +25,7 @@ from codistill.training.job.sharing import barrier
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 _POLL_SECONDS = 0.2
-_ANSWER_SECONDS = 5.0
+_ANSWER_SECONDS = 4.0
 """A rank that takes longer to answer a roll call counts as dead."""
 _LEAD_SECONDS = 5.0
 """How far a team may run ahead. The others must be able to catch up within a grace period."""
@@ -43,6 +43,7 @@ class Monitor:
         self._slowest = 0
         self._signalled = self._holding = False
         self._stop_step: int | None = None
+        self._alive = member.world_size
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
 
@@ -152,9 +153,9 @@ class Monitor:
         deadline = time.monotonic() + _ANSWER_SECONDS
         while not self._store.check(keys):
             if time.monotonic() > deadline:
-                return [
-                    json.loads(self._store.get(k)) if self._store.check([k]) else None for k in keys
-                ]
+                given = {key: self._store.get(key) for key in keys if self._store.check([key])}
+                self._alive = len(given)
+                return [json.loads(given.get(key, "null")) for key in keys]
             self._answer()
             time.sleep(_POLL_SECONDS / 4)
         return [json.loads(text) for text in self._store.multi_get(keys)]
@@ -184,7 +185,7 @@ class Monitor:
         with suppress(DistError):
             deadline = time.monotonic() + 10 * _POLL_SECONDS
             told = self._store.add("told", 1)
-            while told < self.member.world_size and time.monotonic() < deadline:
+            while told < self._alive and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS / 4)
                 told = self._store.add("told", 0)
         os._exit(2)  # The main thread may be inside a collective that will never finish.

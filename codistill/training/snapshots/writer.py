@@ -64,9 +64,13 @@ class SnapshotWriter:
         if self._pending:
             self._pending.result()
 
+    @property
+    def busy(self) -> bool:
+        return self._pending is not None and not self._pending.done()
+
     def check(self) -> None:
         """Raise the error of a write that has failed, without waiting for one that has not."""
-        if self._pending and self._pending.done():
+        if not self.busy:
             self.wait()
 
     def _to_host(self, kind: Kind, name: str, tensor: Tensor) -> Tensor:
