@@ -6,6 +6,7 @@
 # Without TEXT it uses the English that ships with Python. Results go to OUT, by default a new
 # temporary folder. Given the same OUT again, it goes on from where it stopped.
 set -euo pipefail
+# shellcheck source=launch/setup.sh
 . "$(dirname "$0")/setup.sh" ""
 out=${OUT:-$(mktemp -d "${TMPDIR:-/tmp}/codistill-quickstart.XXXXXX")}
 
@@ -24,7 +25,9 @@ fi
 LENGTH1=32 LENGTH2=128 "$root/data/both_phases.sh" "$out/data" "$@" --recipe quickstart
 
 echo "== Training two teams: burn-in, codistillation, then phase 2 at the longer length"
-"$root/launch/pretrain.sh" "$out/data" "$out/run" --recipe quickstart
+flags=(--recipe quickstart)
+[[ -f $out/data/phase1/corpus_test_0.hdf5 ]] || flags+=(--eval_steps 0) # Too little to hold out.
+"$root/launch/pretrain.sh" "$out/data" "$out/run" "${flags[@]}"
 
 echo "== Exporting team 0"
 [[ -f $out/model/config.json ]] || codistill export "$out/run" --team 0 --output_dir "$out/model"

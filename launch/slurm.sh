@@ -15,7 +15,7 @@ export LAUNCHER="srun --kill-on-bad-exit python"
 
 trap 'out_of_time=1; kill -USR1 $!' USR1
 trap 'kill -TERM $! 2>/dev/null' TERM
-out_of_time= status=0
+out_of_time="" status=0
 "$SLURM_SUBMIT_DIR/launch/pretrain.sh" "$@" &
 while kill -0 $! 2>/dev/null; do wait $! && status=0 || status=$?; done
 if [[ $out_of_time ]]; then

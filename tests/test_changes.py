@@ -63,6 +63,12 @@ def test_teams_start_from_a_shared_burn_in(train, tmp_path, run):
     assert snapshot(shared).position.step == 3
 
 
+def test_starting_from_another_run_overwrites_nothing(train, run, phase1):
+    run.mkdir()
+    (run / "metrics.1.jsonl").write_text("theirs")
+    train(2, resume_from=phase1, **SWAP).is_refused("metrics.1.jsonl belongs to another run")
+
+
 def test_one_team_is_restored_from_anothers_part(resumed, run):
     (snapshot(run).folder / "team.0.model.safetensors").write_text("lost")
     longer = {"max_steps": 7, "learning_rate": 0, "allow_changes": "max_steps,learning_rate"}

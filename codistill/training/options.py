@@ -15,6 +15,9 @@ from codistill.training.precision import PrecisionName
 # it only names a file, whose contents are compared instead.
 free = partial(option, free=True)
 
+UNUSED = ("max_seq_length", "max_predictions_per_seq", "bert_model", "local_rank")
+_FROM_SHARDS = "the shards decide it"
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions:
@@ -95,6 +98,11 @@ class TrainOptions:
     max_skipped_steps: int = free("stop after so many non-finite steps in a row", 30, least=1)
     dry_run: bool = free("print what the job would do, and stop", False)
 
+    max_seq_length: int | None = free(_FROM_SHARDS, None, section="unused, for older scripts")
+    max_predictions_per_seq: int | None = free(_FROM_SHARDS, None)
+    bert_model: str | None = free("--config_file decides the model", None)
+    local_rank: int | None = free("the launcher's environment decides it", None)
+
     def __post_init__(self) -> None:
         if self.online_distillation != "none" and self.team_count == 1:
             raise InputError(
@@ -123,7 +131,8 @@ class TrainOptions:
 
     def as_json(self) -> dict[str, Any]:
         values = dataclasses.asdict(self) | {"num_teams": self.team_count}
-        return {k: str(v) if isinstance(v, Path) else v for k, v in values.items()}
+        used = (item for item in values.items() if item[0] not in UNUSED)
+        return {name: str(value) if isinstance(value, Path) else value for name, value in used}
 
     def settings(self) -> dict[str, Any]:
         """The options that decide what is learnt."""

@@ -22,7 +22,7 @@ from codistill.training.folder import check_folder
 from codistill.training.job.sharing import Share, alone
 from codistill.training.metrics import import_tensorboard
 from codistill.training.optimizer import import_apex
-from codistill.training.options import TrainOptions
+from codistill.training.options import UNUSED, TrainOptions
 from codistill.training.precision import choose_precision
 from codistill.training.saved import SavedModel, check_same_vocabulary, open_model
 from codistill.training.snapshots.resume import Start, check_unchanged, find_start
@@ -75,7 +75,7 @@ def make_plan(
     options: TrainOptions, world_size: int, device: torch.device, share: Share = alone
 ) -> Plan:
     """Read, and never write. With `share`, every rank calls this and they divide the reading."""
-    notes: list[str] = []
+    notes = [f"--{name} has no effect" for name in UNUSED if getattr(options, name) is not None]
     team_size = ranks_per_team(world_size, options.team_count)
     micro_batch = _micro_batch(options, team_size)
     if options.apex:
@@ -127,9 +127,9 @@ def make_plan(
         notes=notes,
     )
     check_unchanged(start, plan.settings, options)
-    if start.snapshot is None:
+    if start.snapshot is None or start.snapshot.folder.parent.parent != options.output_dir:
         check_folder(options, plan.settings)
-    elif start.snapshot.settings["model"] != plan.settings["model"]:
+    if start.snapshot and start.snapshot.settings["model"] != plan.settings["model"]:
         _check_shapes(start, config)
     if options.online_distillation != "none" and options.burnin_steps >= plan.last_step:
         notes.append(f"--burnin_steps {options.burnin_steps} outlasts this phase: none distils")
