@@ -67,7 +67,7 @@ def main() -> None:
             f"--max_steps={options.steps}",
             "--online_distillation=original",
         ]
-        output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     for line in output.splitlines():
         if line.startswith(("RESULT", "model", "teams")):
             print(line.removeprefix("RESULT "))

@@ -92,7 +92,7 @@ def main() -> None:
             *["--dynamic_masking", "--num_steps_per_checkpoint=2", "--log_freq=1"],
         ]
         command = torchrun(options.ranks, [*flags, f"--output_dir={calm}"])
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         command = torchrun(options.ranks, [*flags, f"--output_dir={run}"], options.kills)
         kills = soak(command, run, options.ranks, options.kills, options.seed)
         partial = (run.parent / "soak.log").read_text().count("is partial")

@@ -14,7 +14,7 @@ set -euo pipefail
 export LAUNCHER="srun --kill-on-bad-exit python"
 
 trap 'out_of_time=1; kill -USR1 $!' USR1
-trap 'kill -TERM $! 2>/dev/null' TERM
+trap : TERM # Slurm sends this to the ranks itself. Stay until they have saved.
 out_of_time="" status=0
 "$SLURM_SUBMIT_DIR/launch/pretrain.sh" "$@" &
 while kill -0 $! 2>/dev/null; do wait $! && status=0 || status=$?; done

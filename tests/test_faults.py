@@ -99,6 +99,10 @@ def test_ranks_with_different_options_are_told_so(train):
 
 
 def test_rank_0s_seed_is_everyones(train, run, tmp_path):
-    train(4, hook=partial(faults.own_flags, {n: [f"--seed={n}", f"--local_rank={n}"] for n in (1, 2)}), **SWAP).succeeds()
+    train(
+        4,
+        hook=partial(faults.own_flags, {n: [f"--seed={n}", f"--local_rank={n}"] for n in (1, 2)}),
+        **SWAP,
+    ).succeeds()
     train(4, output_dir=tmp_path / "same", **SWAP).succeeds()
     assert_same_run(run, tmp_path / "same")

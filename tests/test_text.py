@@ -69,6 +69,7 @@ def test_titles_start_documents(tmp_path):
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "wiki_00"])
 def test_json_lines_hold_a_document_each(tmp_path, name):
     lines = "\n".join(json.dumps({"text": "\n\n".join(paragraphs(text))}) for text in TEXTS)
+    lines += '\n\n{"text": null}\n'
     assert read(tmp_path / name, gzip.compress(lines.encode())) == TEXTS
 
 

@@ -79,9 +79,14 @@ def _check_unused(output: Path, given: Vocabulary | None) -> None:
 def _all_sentences(files: list[Path], options: PrepareOptions) -> Iterator[str | None]:
     with tqdm(desc="reading", unit="B", unit_scale=True, disable=None) as progress:
         for file in files:
+            empty = True
             for sentence in read_sentences(file, options.text_layout, options.text_key):
-                progress.update(len(sentence or ""))
+                if sentence:
+                    progress.update(len(sentence))
+                    empty = False
                 yield sentence
+            if empty:
+                notice(f"{file} has no text")
 
 
 def _hold_out(index: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:

@@ -144,6 +144,8 @@ def _records(lines: Iterable[str], path: Path, text_key: str) -> Iterator[str]:
                 f"{path}, line {number}: not JSON ({error.msg}); expected one object a line"
             ) from error
         text = record.get(text_key) if isinstance(record, dict) else record
+        if text is None and isinstance(record, dict) and text_key in record:
+            continue  # A null is a document with no text.
         if not isinstance(text, str):
             keys = f" (it has {abridged(record)})" if isinstance(record, dict) else ""
             raise InputError(
