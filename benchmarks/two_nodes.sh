@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Both phases on two nodes, as two torchrun agents in network namespaces joined by a veth pair.
-# A rank is killed on the way. The weights must equal those of the same job on one node, and the
-# link must carry little but the swaps. Needs root, iproute2, and an active environment.
+# A rank is killed on the way. The weights must equal those of the same job on one node. It also
+# prints the bytes that crossed the link. Needs root, iproute2, and an active environment.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)

@@ -103,7 +103,11 @@ def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path, which takes the place of `path` once it is on the disk."""
     scratch = path.with_name(f".{path.name}.partial")
     try:
+        scratch.touch()
+        usual_mode = scratch.stat().st_mode
         yield scratch
+        if scratch.stat().st_mode != usual_mode:  # safetensors writes for the owner alone.
+            scratch.chmod(usual_mode)
         sync(scratch)
         scratch.replace(path)
         sync(path.parent)

@@ -4,12 +4,13 @@
 #   NODES=4 NODE_RANK=0 MASTER_ADDR=node0 launch/multinode.sh DATA OUTPUT --recipe RECIPE [flags]
 #
 # MASTER_ADDR is node 0, and OUTPUT must be a folder that all nodes share. Consecutive nodes form
-# a team. RANKS_PER_NODE defaults to one for each GPU, MASTER_PORT to 29500, RESTARTS to 3.
+# a team. RANKS_PER_NODE defaults to one for each GPU (else each core), MASTER_PORT to 29500, and
+# RESTARTS to 3.
 set -euo pipefail
 export LAUNCHER="torchrun
     --nnodes=${NODES:?set NODES to the number of nodes}
     --node-rank=${NODE_RANK:?set NODE_RANK to the number of this node, from 0}
     --master-addr=${MASTER_ADDR:?set MASTER_ADDR to node 0} --master-port=${MASTER_PORT:-29500}
-    --nproc-per-node=${RANKS_PER_NODE:-gpu} --max-restarts=${RESTARTS:-3}
+    --nproc-per-node=${RANKS_PER_NODE:-auto} --max-restarts=${RESTARTS:-3}
     --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"
 exec "$(dirname "$0")/pretrain.sh" "$@"

@@ -61,6 +61,7 @@ def test_metrics_have_the_promised_keys(finished):
 
 def test_an_export_loads_in_transformers_and_predicts_the_same(finished, tmp_path, assets, capsys):
     printed(capsys, "export", finished, "--team", 1, "--output_dir", tmp_path / "model")
+    assert len({path.stat().st_mode for path in (tmp_path / "model").iterdir()}) == 1
     ours = open_model(str(finished), team=1).model()
     kind = getattr(transformers, ours.config.architecture)
     theirs, report = kind.from_pretrained(tmp_path / "model", output_loading_info=True)

@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from harness import ROOT, assert_same_run, flags, free_port, rows, snapshot, torchrun, until
 
+from codistill.training.job import rendezvous
 from codistill.training.job.environment import launched
 from codistill.training.job.rendezvous import Member
 
@@ -55,6 +57,21 @@ def test_a_team_that_ends_inside_a_node_is_noted():
         return Member(0, list(nodes), "", None, None, False).notes(team_size)
 
     assert notes("aabbcc", 3) and not notes("aabbccdd", 4) and not notes("aaaa", 2)
+
+
+@pytest.mark.parametrize(
+    ("visible", "indices", "shared"),
+    [
+        (["xy", "xy", "xy", "xy"], [0, 1, 0, 1], False),
+        (["x", "y", "x", "y"], [0, 0, 0, 0], False),  # A scheduler shows each rank its own.
+        (["x", "x", "xy", "xy"], [0, 0, 0, 1], True),
+    ],
+)
+def test_each_rank_takes_a_gpu_of_its_node(monkeypatch, visible, indices, shared):
+    monkeypatch.setattr(rendezvous, "accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "set_device_index", id)
+    taken = [rendezvous._take_device(rank, "aabb", visible) for rank in range(4)]
+    assert taken == [(torch.device("cuda", index), shared) for index in indices]
 
 
 def own_directory(folder, rank):

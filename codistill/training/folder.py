@@ -55,7 +55,7 @@ def await_file(path: Path) -> bool:
 
 
 def check_folder(options: TrainOptions, settings: dict[str, Any]) -> None:
-    """With no snapshot of its own to go by: whatever would be replaced must come from this same run."""
+    """In a folder with no snapshot, whatever would be replaced must come from this same run."""
     folder = options.output_dir
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--output_dir {folder} is a file; name a folder")

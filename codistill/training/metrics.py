@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from contextlib import ExitStack
 from datetime import timedelta
@@ -56,6 +57,11 @@ def import_tensorboard() -> Any:
     return SummaryWriter
 
 
+def _on_a_screen() -> bool:
+    # mpiexec gives each rank a terminal with no size, even when its own output goes to a file.
+    return sys.stdout.isatty() and os.get_terminal_size(sys.stdout.fileno()).columns > 0
+
+
 class MetricsLog(ExitStack):
     """Held by the leader of each team. On a terminal, team 0's also draws the progress bar."""
 
@@ -70,7 +76,7 @@ class MetricsLog(ExitStack):
         if options.tensorboard:
             events = options.output_dir / "tensorboard" / f"team.{team}"
             self.board = self.enter_context(import_tensorboard()(events, purge_step=step + 1))
-        self.terminal = sys.stdout.isatty() and not options.disable_progress_bar
+        self.terminal = _on_a_screen() and not options.disable_progress_bar
         self.bar = self.enter_context(
             tqdm(
                 desc=f"phase {self.phase}",
