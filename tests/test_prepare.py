@@ -166,6 +166,16 @@ def test_too_little_text_is_refused_and_leaves_nothing(tmp_path, refused):
     assert not any((tmp_path / "out").iterdir())
 
 
+def test_a_tokenizer_in_the_output_folder_is_left_as_it_is(tmp_path, assets, refused):
+    settings, vocab = tmp_path / "tokenizer_config.json", tmp_path / "vocab.txt"
+    settings.write_text('{"theirs": 1}')
+    command = "prepare", assets / "text.txt", "--output_dir", tmp_path, "--vocab_size=99"
+    assert "tokenizer_config.json already exists" in refused(*command)
+    vocab.write_bytes((assets / "phase1" / "vocab.txt").read_bytes())
+    prepare(assets / "text.txt", output_dir=tmp_path, vocab_file=vocab)
+    assert settings.read_text() == '{"theirs": 1}' and find_shards(str(tmp_path)).training
+
+
 def test_existing_shards_and_bad_vocabularies_are_refused(tmp_path, assets, refused):
     text, vocab = assets / "text.txt", tmp_path / "vocab.txt"
     assert "exists" in refused(

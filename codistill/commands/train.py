@@ -8,6 +8,7 @@ from codistill.recipes import expand_recipe
 from codistill.teams import accelerator
 from codistill.training.describe import describe
 from codistill.training.job.environment import launched
+from codistill.training.job.launch import launch_locally
 from codistill.training.options import TrainOptions
 from codistill.training.plan import make_plan
 from codistill.training.run import run_rank
@@ -30,7 +31,5 @@ def run(argv: Sequence[str]) -> None:
     elif me or ranks == 1:
         run_rank(options)
     else:
-        from codistill.training.job.launch import launch_locally
-
         make_plan(options, ranks, accelerator())  # Refuse bad input once, not on every rank.
         launch_locally(argv, ranks)

@@ -16,7 +16,7 @@ from codistill.data.examples import PIECE_BYTES, ShardMaker, fingerprints, witho
 from codistill.data.options import PrepareOptions
 from codistill.data.spool import PASSAGE_CHARACTERS, partition, read_spool, write_spool
 from codistill.data.text import find_text_files, read_sentences
-from codistill.data.vocabulary import Vocabulary
+from codistill.data.vocabulary import VOCABULARY_FILES, Vocabulary
 from codistill.errors import InputError, notice
 from codistill.host import available_cores
 
@@ -61,7 +61,8 @@ def prepare(options: PrepareOptions) -> Prepared:
         if options.test_fraction and not test_rows:
             notice("nothing is held out: the text is too short, or all of it recurs in training")
 
-        vocabulary.write(output)
+        if not (output / "vocab.txt").exists():  # If it does, it is the one that was given.
+            vocabulary.write(output)
         for shard in Path(scratch).glob("*.hdf5"):
             shard.rename(output / shard.name)
     return Prepared(len(vocabulary), training_rows, test_rows)
@@ -69,11 +70,11 @@ def prepare(options: PrepareOptions) -> Prepared:
 
 def _check_unused(output: Path, given: Vocabulary | None) -> None:
     vocab = output / "vocab.txt"
-    used = next(output.glob("*.hdf5"), None)
-    if not used and vocab.exists() and Vocabulary.read(vocab) != given:
-        used = vocab
+    used = list(output.glob("*.hdf5"))
+    if not (vocab.exists() and Vocabulary.read(vocab) == given):
+        used += [output / name for name in VOCABULARY_FILES if (output / name).exists()]
     if used:
-        raise InputError(f"{used} already exists; choose another --output_dir, or empty this one")
+        raise InputError(f"{used[0]} already exists; choose another --output_dir, or remove it")
 
 
 def _all_sentences(files: list[Path], options: PrepareOptions) -> Iterator[str | None]:

@@ -13,6 +13,7 @@ from tokenizers.trainers import WordPieceTrainer
 from codistill.errors import InputError
 from codistill.files import atomic, read_json, read_lines, write_json
 
+VOCABULARY_FILES = ("vocab.txt", "tokenizer_config.json")
 SPECIAL_TOKENS = {
     "pad_token": "[PAD]",
     "unk_token": "[UNK]",

@@ -12,12 +12,12 @@ from typing import Any, Literal, Self
 from safetensors.torch import load_file
 from torch import Tensor
 
+from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.errors import InputError
 from codistill.files import read_json, write_json
 
 FORMAT_VERSION = 1
 MARKER = "snapshot.json"
-VOCABULARY_FILES = ("vocab.txt", "tokenizer_config.json")
 
 Kind = Literal["model", "state"]
 KINDS: tuple[Kind, ...] = ("model", "state")

@@ -68,8 +68,12 @@ def _committed(folder: Path) -> Snapshot | None:
 
 
 def _before_phase2(folders: list[Path]) -> list[Path]:
-    later = [n for n, s in enumerate(map(_committed, folders)) if s and s.position.phase == 2]
-    return folders[max(later) + 1 :] or folders if later else folders
+    """The folders older than any of phase 2. With none, all stay, so that the error says why."""
+    first = 0
+    for index, snapshot in enumerate(map(_committed, folders)):
+        if snapshot and snapshot.position.phase == 2:
+            first = index + 1
+    return folders[first:] or folders
 
 
 def _history(options: TrainOptions) -> tuple[bool, bool]:

@@ -15,13 +15,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed import Store
 
+from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.errors import InputError
 from codistill.files import atomic, sync
 from codistill.training.metrics import metrics_path
 from codistill.training.plan import Plan
 from codistill.training.snapshots.format import (
     MARKER,
-    VOCABULARY_FILES,
     DamagedSnapshotError,
     Kind,
     Position,
