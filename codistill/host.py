@@ -20,3 +20,13 @@ def reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def limit_kernel_caches() -> None:
+    """oneDNN keeps a half-precision kernel for each shape, and every batch has new shapes.
+
+    A step needs a few dozen; the default of 1,024 holds a gigabyte that is never used again.
+    This must run before the first such product.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")

@@ -14,7 +14,7 @@ from codistill import Codistiller, Teams, flat_dist_call
 from codistill.bert.base import Bert
 from codistill.bert.batch import Batch, send
 from codistill.exchange.codistiller import peer_divergence
-from codistill.host import reuse_freed_memory
+from codistill.host import limit_kernel_caches, reuse_freed_memory
 from codistill.losses import Divergence, head_loss
 from codistill.training.optimizer import Optimizer
 from codistill.training.options import TrainOptions
@@ -38,6 +38,7 @@ class Learner:
         self.device = next(model.parameters()).device
         if self.device.type == "cpu":
             reuse_freed_memory()
+            limit_kernel_caches()
         model.checkpoint_activations = options.checkpoint_activations
         self.replica: nn.Module = model
         if teams.team_size > 1:
