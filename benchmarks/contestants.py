@@ -15,8 +15,11 @@ from codistill.bert.config import BertConfig, read_config
 from codistill.bert.model import build_model
 from codistill.data.rows import Rows
 from codistill.recipes import find_preset
+from codistill.training.layout import Layout
 from codistill.training.learner import Learner
+from codistill.training.models import Models
 from codistill.training.options import TrainOptions
+from codistill.training.partners import Partners
 from codistill.training.precision import autocast
 
 Step = Callable[[Rows], None]
@@ -59,8 +62,9 @@ def ours(work: Work, codistilling: bool, precision: str, device: torch.device) -
         online_distillation="original" if codistilling else "none",
         distillation_steps=1 << 30,
     )
-    teams = codistill.split(options.team_count)
-    learner = Learner(build_model(work.config).to(device), teams, options, precision)
+    layout = Layout(codistill.split(options.team_count), device)
+    partners = Partners(options, Models([work.config] * options.team_count, None))
+    learner = Learner(build_model(work.config), layout, options, precision, partners)
 
     def step(rows: Rows) -> None:
         learner.step([Batch.pack(*rows).to(device)], RATE)

@@ -5,17 +5,30 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from codistill.collectives import flat_dist_call
-    from codistill.exchange import Codistiller
-    from codistill.losses import kd_loss
+    from codistill.diloco import DiLoCo
+    from codistill.exchange import Codistiller, SharedFolder
+    from codistill.losses import fused_kd_loss, kd_loss
     from codistill.teams import Teams, split
 
 __version__ = "0.1.0"
-__all__ = ["Codistiller", "Teams", "flat_dist_call", "kd_loss", "split"]
+__all__ = [
+    "Codistiller",
+    "DiLoCo",
+    "SharedFolder",
+    "Teams",
+    "flat_dist_call",
+    "fused_kd_loss",
+    "kd_loss",
+    "split",
+]
 
 _HOMES = {
     "Codistiller": "exchange",
+    "DiLoCo": "diloco",
+    "SharedFolder": "exchange",
     "Teams": "teams",
     "flat_dist_call": "collectives",
+    "fused_kd_loss": "losses",
     "kd_loss": "losses",
     "split": "teams",
 }

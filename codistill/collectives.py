@@ -1,11 +1,14 @@
-"""One collective over many tensors."""
+"""Collectives over many tensors, and over rows whose number differs from rank to rank."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 
 @torch.no_grad()
@@ -37,3 +40,56 @@ def flat_dist_call(
             work.wait()
         for tensor, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
             tensor.copy_(part.view_as(tensor))
+
+
+def stack_from_ranks(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """Every rank's `tensor`, along a new first dimension."""
+    stacked = tensor.new_empty((group.size(), *tensor.shape))
+    if tensor.numel():
+        dist.all_gather(list(stacked), tensor.contiguous(), group=group)
+    return stacked
+
+
+def row_counts(tensor: Tensor, group: ProcessGroup) -> list[int]:
+    """Every rank's `len(tensor)`. They travel between hosts, so no device is waited for."""
+    return stack_from_ranks(torch.tensor([len(tensor)]), group).flatten().tolist()
+
+
+def gather_rows(tensor: Tensor, counts: Sequence[int], group: ProcessGroup) -> Tensor:
+    """Every rank's rows, in rank order. The gradient is summed over ranks."""
+    return _Adjoint.apply(tensor, counts, group, _gather_rows, _sum_own_rows)
+
+
+def sum_own_rows(tensor: Tensor, counts: Sequence[int], group: ProcessGroup) -> Tensor:
+    """Of rows laid out as `gather_rows` gives them: this rank's, summed over ranks."""
+    return _Adjoint.apply(tensor, counts, group, _sum_own_rows, _gather_rows)
+
+
+def _gather_rows(tensor: Tensor, counts: Sequence[int], group: ProcessGroup) -> Tensor:
+    parts = stack_from_ranks(_lengthened(tensor, max(counts)), group)
+    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+
+def _sum_own_rows(tensor: Tensor, counts: Sequence[int], group: ProcessGroup) -> Tensor:
+    parts = [_lengthened(part, max(counts)) for part in tensor.split(list(counts))]
+    own = torch.empty_like(parts[0])
+    if own.numel():
+        dist.reduce_scatter(own, parts, group=group)
+    return own[: counts[group.rank()]]
+
+
+def _lengthened(tensor: Tensor, rows: int) -> Tensor:
+    return torch.cat((tensor, tensor.new_zeros((rows - len(tensor), *tensor.shape[1:]))))
+
+
+class _Adjoint(torch.autograd.Function):
+    """A collective whose gradient is another collective."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, counts: Any, group: Any, there: Any, back: Any) -> Tensor:
+        ctx.back = partial(back, counts=counts, group=group)
+        return there(tensor, counts, group)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.back(upstream), None, None, None, None

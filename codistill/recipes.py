@@ -27,6 +27,13 @@ def find_preset(path: Path, suffix: str, flag: str) -> Path:
     raise InputError(f"{flag} {path} is neither a file nor one of the presets: {names}")
 
 
+def listed_paths(path: Path) -> list[Path]:
+    """The paths between commas, unless the whole is a file's name."""
+    return (
+        [path] if path.is_file() else [Path(p.strip()).expanduser() for p in str(path).split(",")]
+    )
+
+
 def expand_recipe(argv: Sequence[str], kind: type, tables: Mapping[str | None, bool]) -> list[str]:
     """Put the flags of any `--recipe` before `argv`, which therefore overrides them.
 
@@ -74,6 +81,9 @@ def _flag(key: str, value: Any, kind: type, recipe: Path) -> str:
     except ArgumentTypeError as error:
         raise InputError(f"{recipe}: {key} {error}") from None
     # A file that a recipe names may lie beside it.
-    if key in ("config_file", "vocab_file") and (recipe.parent / str(value)).is_file():
-        value = recipe.parent / value
+    if key in ("config_file", "vocab_file"):
+        paths = listed_paths(Path(str(value)))
+        value = ",".join(
+            str(recipe.parent / p if (recipe.parent / p).is_file() else p) for p in paths
+        )
     return f"--{key}={value}"

@@ -5,7 +5,9 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
 
 from codistill.errors import InputError
 
@@ -21,9 +23,20 @@ class Teams:
     team_rank: int
     """This rank's position within its team."""
     dp_group: ProcessGroup
-    """The ranks of this team. Give it to DDP, whose default would merge the teams."""
+    """The ranks of this team that hold the same shard, which without sharding is all of them.
+
+    Give it to DDP, whose default would merge the teams.
+    """
     peer_group: ProcessGroup
     """The rank at this position in every team, in team order."""
+    tp_group: ProcessGroup | None = None
+    """The consecutive ranks that share one model between them, if it is sharded."""
+    _team_group: ProcessGroup | None = None
+
+    @property
+    def team_group(self) -> ProcessGroup:
+        """All the ranks of this team."""
+        return self._team_group or self.dp_group
 
     @property
     def leader(self) -> int:
@@ -31,20 +44,27 @@ class Teams:
         return self.team * self.team_size
 
 
-def ranks_per_team(world_size: int, num_teams: int) -> int:
-    if num_teams < 1:
-        raise InputError(f"num_teams must be at least 1, not {num_teams}")
-    size, left_over = divmod(world_size, num_teams)
-    if left_over:
-        fits = " or ".join(str(n * num_teams) for n in (size, size + 1) if n)
+def ranks_per_team(world_size: int, num_teams: int, tensor_parallel_size: int = 1) -> int:
+    if min(num_teams, tensor_parallel_size) < 1:
         raise InputError(
-            f"{world_size} rank(s) do not divide into {num_teams} teams; "
+            "num_teams and tensor_parallel_size must be at least 1, "
+            f"not {num_teams} and {tensor_parallel_size}"
+        )
+    unit = num_teams * tensor_parallel_size
+    if world_size % unit or world_size < 1:
+        below = max(0, world_size) // unit
+        fits = " or ".join(str(n * unit) for n in (below, below + 1) if n)
+        sharded = f" with --tensor_parallel_size {tensor_parallel_size}" * (unit > num_teams)
+        raise InputError(
+            f"{world_size} rank(s) do not divide into {num_teams} teams{sharded}; "
             f"start {fits} ranks, or change --num_teams"
         )
-    return size
+    return world_size // num_teams
 
 
-def split(num_teams: int, *, timeout: timedelta | None = None) -> Teams:
+def split(
+    num_teams: int, *, timeout: timedelta | None = None, tensor_parallel_size: int = 1
+) -> Teams:
     """Divide the world into equal teams of consecutive ranks. Every rank must call this.
 
     torchrun numbers ranks node by node, so teams follow node boundaries wherever the counts
@@ -53,23 +73,46 @@ def split(num_teams: int, *, timeout: timedelta | None = None) -> Teams:
     """
     if not dist.is_initialized():
         dist.init_process_group(backend(), timeout=timeout)
-    world_size = dist.get_world_size()
-    size = ranks_per_team(world_size, num_teams)
-    team, team_rank = divmod(dist.get_rank(), size)
+    teams = split_first(dist.get_world_size(), num_teams, tensor_parallel_size, timeout)
+    assert teams is not None
+    return teams
+
+
+def split_first(ranks: int, num_teams: int, shards: int, timeout: timedelta | None) -> Teams | None:
+    """`split` for the world's first `ranks`. The others must call it too, and get None."""
+    size = ranks_per_team(ranks, num_teams, shards)
     kind = None if "gloo" in dist.get_backend_config() else backend()
 
     def mine(groups: list[range]) -> ProcessGroup:
-        members = [list(ranks) for ranks in groups]
+        members = [list(group) for group in groups]
         return dist.new_subgroups_by_enumeration(members, timeout=timeout, backend=kind)[0]
 
-    return Teams(
-        num_teams=num_teams,
-        team=team,
-        team_size=size,
-        team_rank=team_rank,
-        dp_group=mine([range(first, first + size) for first in range(0, world_size, size)]),
-        peer_group=mine([range(position, world_size, size) for position in range(size)]),
-    )
+    def stretches(length: int) -> list[range]:
+        return [range(first, first + length) for first in range(0, ranks, length)]
+
+    peer_group = mine([range(position, ranks, size) for position in range(size)])
+    dp_group = team_group = mine(stretches(size))
+    tp_group = None
+    if shards > 1:
+        tp_group = mine(stretches(shards))
+        dp_group = mine([team[n::shards] for team in stretches(size) for n in range(shards)])
+    team, team_rank = divmod(dist.get_rank(), size)
+    if team >= num_teams:
+        return None
+    return Teams(num_teams, team, size, team_rank, dp_group, peer_group, tp_group, team_group)
+
+
+def unwrap(model: nn.Module, teams: Teams) -> nn.Module:
+    """The module inside any wrappers, which must keep to one team."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    if not isinstance(model, DistributedDataParallel):
+        return model
+    if model.process_group.size() > teams.team_size:
+        raise InputError(
+            "the model's DDP wrapper spans several teams, which merges them into one; "
+            "pass process_group=teams.dp_group to it"
+        )
+    return model.module
 
 
 def accelerator() -> torch.device:

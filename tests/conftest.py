@@ -14,9 +14,11 @@ settings.load_profile("seeded")
 WORDS = [a + b + c for a in "bdklmst" for b in "aeiou" for c in ("n", "r", "la", "mble")]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 CLASSIC = SIZES | {"intermediate_size": 32, "max_position_embeddings": 48, "initializer_range": 0.1}
+NO_DROPOUT = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 CONFIGS = {
     "classic": CLASSIC,
-    "exact": CLASSIC | {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
+    "exact": CLASSIC | NO_DROPOUT,
+    "deep": CLASSIC | {"hidden_size": 24, "num_hidden_layers": 3} | NO_DROPOUT,
     "modern": CLASSIC | {"model_type": "modernbert", "local_attention": 8},
 }
 

@@ -81,13 +81,13 @@ def die_before_commit(step, rank):
 def poison(steps, victim, rank):
     """Make the victim's outputs, and so its loss, NaN in these steps."""
 
-    def patched(self, batches, rate, inner=Learner.step):
+    def patched(self, *arguments, inner=Learner.step):
         hook = self.model.mlm.norm.register_forward_hook(
             lambda _, __, output: output * (float("nan") if now else 1)
         )
         now = rank == victim and self.co._steps + 1 in steps
         try:
-            return inner(self, batches, rate)
+            return inner(self, *arguments)
         finally:
             hook.remove()
 

@@ -42,6 +42,50 @@ def divergence(logits, peers, temperature=1.0, reverse=False):
     return temperature**2 * (p * (p / q).log()).sum(-1).mean()
 
 
+def top_k_divergence(logits, peers, temperature, k):
+    def lumped(values, top):
+        kept = (values / temperature).softmax(-1).gather(-1, top)
+        return torch.cat((kept, 1 - kept.sum(-1, keepdim=True)), -1)
+
+    total = 0
+    for peer in peers:
+        top = peer.topk(k).indices
+        p, q = lumped(peer.detach(), top), lumped(logits, top)
+        total = total + temperature**2 * (p * (p / q).log()).sum(-1).mean()
+    return total / len(peers)
+
+
+def as_sent(model, weight_format):
+    """A copy with its matrices rounded as they are on the wire."""
+    model = copy.deepcopy(model)
+    for weight in (weight.data for weight in model.parameters() if weight.ndim > 1):
+        if weight_format == "bf16":
+            weight.copy_(weight.bfloat16())
+        elif weight_format == "int8":
+            unit = weight.abs().amax(1, keepdim=True) / 127
+            weight.copy_((weight / unit).round() * unit)
+    return model
+
+
+class DiLoCo:
+    def __init__(self, models, lr, momentum):
+        self.models, self.shared = models, copy.deepcopy(models[0])
+        self.sgd = torch.optim.SGD(self.shared.parameters(), lr, momentum, nesterov=True)
+        self.scatter()
+
+    def scatter(self):
+        for model in self.models:
+            for weight, shared in zip(model.parameters(), self.shared.parameters(), strict=True):
+                weight.data.copy_(shared)
+
+    def step(self):
+        every = (model.parameters() for model in (self.shared, *self.models))
+        for shared, *weights in zip(*every, strict=True):
+            shared.grad = (shared - torch.stack(weights).mean(0)).detach()
+        self.sgd.step()
+        self.scatter()
+
+
 class Optimizer:
     """FusedLAMB, or AdamW, after clipping the global norm to 1."""
 
@@ -72,28 +116,43 @@ def learning_rate(options, step):
     return options.learning_rate * (x / w if x < w else decay)
 
 
+def peer_loss(heads, peers, options):
+    total, temperature = 0, options.distillation_temperature
+    compact = options.logit_payload == "topk"
+    reverse = options.distillation_loss != "cross_entropy" and not compact
+    for head in range(min(map(len, (heads, *peers)))):
+        logits, targets = heads[head][0], [peer[head][0] for peer in peers]
+        if compact and head == 0:
+            total += top_k_divergence(logits, targets, temperature, options.logit_payload_size)
+        else:
+            total += divergence(logits, targets, temperature, reverse)
+    return total
+
+
 def codistil(models, batch_of, options):
     """Train `models` in place, on `batch_of(stream, step)`. Returns each team's losses."""
     mode, burnin = options.online_distillation, options.burnin_steps
+    outer = options.diloco_steps and DiLoCo(models, options.diloco_lr, options.diloco_momentum)
     optimizers = [Optimizer(model, options.optimizer == "lamb") for model in models]
-    losses = [[] for _ in models]
+    losses, landings, stale = [[] for _ in models], {}, None
     for step in range(options.max_steps):
         distilling = mode != "none" and step >= burnin
         if distilling and (mode == "logit" or (step - burnin) % options.distillation_steps == 0):
-            stale = copy.deepcopy(models)
+            sent = [as_sent(model, options.swap_precision) for model in models]
+            landings[step + (options.swap_delay or 0)] = sent
+        stale = landings.get(step, stale)
+        if outer and step and step % options.diloco_steps == 0:
+            outer.step()
+            stale = copy.deepcopy(models) if distilling and mode == "logit" else stale
         for team, model in enumerate(models):
             rows = batch_of("all" if distilling and mode == "logit" else team, step)
             heads = predict(model, rows)
             loss = sum(F.cross_entropy(logits, labels) for logits, labels in heads)
-            if distilling:
-                peers = [predict(peer, rows) for n, peer in enumerate(stale) if n != team]
-                for head, (logits, _) in enumerate(heads):
-                    loss = loss + options.distillation_weight * divergence(
-                        logits,
-                        [peer[head][0] for peer in peers],
-                        options.distillation_temperature,
-                        reverse=options.distillation_loss == "kl_divergence",
-                    )
+            if stale:
+                others = stale[team + 1 :] + stale[:team]
+                others = others[:1] if options.topology == "ring" else others
+                peers = [predict(peer, rows) for peer in others]
+                loss = loss + options.distillation_weight * peer_loss(heads, peers, options)
             loss.backward()
             optimizers[team].step(learning_rate(options, step))
             losses[team].append(loss.item())

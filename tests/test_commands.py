@@ -22,6 +22,7 @@ from codistill.commands.train import parse_options
 from codistill.data.shards import find_shards
 from codistill.losses import dense
 from codistill.training.evaluation import held_out_rows
+from codistill.training.models import limits_of
 from codistill.training.saved import open_model
 
 SWAP = {"online_distillation": "original", "burnin_steps": 2, "distillation_steps": 3}
@@ -70,7 +71,9 @@ def test_an_export_loads_in_transformers_and_predicts_the_same(finished, tmp_pat
         tmp_path / "model", output_loading_info=True
     )
     assert not report["missing_keys"]
-    row = next(held_out_rows(find_shards(str(assets / "phase1")).test, ours.config, 1, 1))
+    row = next(
+        held_out_rows(find_shards(str(assets / "phase1")).test, limits_of(ours.config), 1, 1)
+    )
     expected = reference.predict(theirs, row)[0][0]
     torch.testing.assert_close(dense(ours(Batch.pack(*row))["mlm"]), expected.detach())
 
@@ -86,7 +89,7 @@ def test_evaluate_agrees_with_the_run_and_with_transformers(finished, assets, ca
     logged = rows(finished, 1, "eval_mlm_loss")[-1]
     assert result == pytest.approx({k: v for k, v in logged.items() if k.startswith("eval_")})
     saved = open_model(str(finished), team=1)
-    everything = next(held_out_rows(find_shards(str(data)).test, saved.config, 999, 999))
+    everything = next(held_out_rows(find_shards(str(data)).test, limits_of(saved.config), 999, 999))
     model = reference.transformers_model(saved.config, saved.weights)
     logits, labels = reference.predict(model, everything)[0]
     loss = torch.nn.functional.cross_entropy(logits, labels).item()

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from codistill import kd_loss
-from codistill.losses import Divergence, Projection, head_loss
+from codistill.losses import Divergence, Projection, Shard, Sparse, Term, head_loss
 from codistill.losses import logits as logits_module
+from codistill.losses.sparse import sample, top_k
 
 
 def leaves(*shapes, dtype=torch.float64):
@@ -29,14 +30,13 @@ def test_the_fused_pass_matches_autograd(rows, peers, temperature, reverse, chun
     labels = torch.randint(11, (rows,))
     others = [leaves((rows, 3), (11, 3)) for _ in range(peers)]
     own = Projection(*inputs)
-    if sent:
-        own.whole()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(logits_module, "CPU_CHUNK", chunk)
         targets = [Projection(*other) for other in others]
-        ours = head_loss(
-            own, labels, targets, Divergence(0.7, temperature, reverse), 1 / rows
-        ).total
+        if sent:
+            own.peek(logits_module.row_chunks(own)[0])
+        terms = [Term.of_labels(labels), Term(targets, Divergence(0.7, temperature, reverse))]
+        ours = head_loss(own, terms, 1 / rows).total
 
     expected = F.cross_entropy(F.linear(*inputs), labels)
     if peers:
@@ -66,7 +66,7 @@ def test_the_padded_vocabulary_gets_no_probability(dtype):
     with torch.autocast("cpu", dtype):
         logits = Projection(hidden, weight, bias)
     assert len(logits.cast_weight) == 64
-    ours = head_loss(logits, labels, [], Divergence(), 1 / 6).total
+    ours = head_loss(logits, [Term.of_labels(labels)], 1 / 6).total
     expected = F.cross_entropy(F.linear(*inputs), labels)
     torch.testing.assert_close(ours, expected, atol=0.05, rtol=0)
     gradients = (torch.autograd.grad(y, inputs) for y in (ours, expected))
@@ -76,7 +76,8 @@ def test_the_padded_vocabulary_gets_no_probability(dtype):
 def test_no_rows_give_zero_loss_and_zero_gradients():
     inputs = leaves((0, 5), (11, 5), (11,))
     labels = torch.zeros(0, dtype=torch.long)
-    loss = head_loss(Projection(*inputs), labels, [torch.zeros(0, 11)], Divergence(), 1).total
+    terms = [Term.of_labels(labels), Term([torch.zeros(0, 11)], Divergence())]
+    loss = head_loss(Projection(*inputs), terms, 1).total
     assert loss == 0 == kd_loss(torch.zeros(0, 3), torch.zeros(0, 3))
     assert not any(gradient.any() for gradient in torch.autograd.grad(loss, inputs))
 
@@ -86,7 +87,7 @@ def test_a_peers_broken_rows_teach_nothing(reverse):
     student, teacher = leaves((4, 7), (4, 7))
     teacher.data[0, 3], teacher.data[1, 5] = torch.nan, torch.inf
     divergence = Divergence(reverse=reverse, drop_broken_targets=True)
-    ours = head_loss(student, None, [teacher], divergence, 1 / 2).total
+    ours = head_loss(student, [Term([teacher], divergence)], 1 / 2).total
     expected = reference.divergence(student[2:], [teacher[2:]], reverse=reverse)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y, student) for y in (ours, expected)))
@@ -103,11 +104,64 @@ def test_the_logits_are_never_whole(monkeypatch):
 
     monkeypatch.setattr(logits_module, "CPU_CHUNK", 10 * 500)
     own, peer = (Projection(*leaves((200, 4), (500, 4))) for _ in range(2))
+    terms = [Term.of_labels(torch.randint(500, (200,))), Term([peer], Divergence())]
     with Sizes():
-        head_loss(own, torch.randint(500, (200,)), [peer], Divergence(), 1).total.backward()
+        head_loss(own, terms, 1).total.backward()
     assert max(sizes) == 10 * 500
 
 
 def test_logits_of_different_shapes_are_refused():
     with pytest.raises(ValueError, match=r"\[2, 3\] but the teacher's are \[2, 4\]"):
         kd_loss(torch.zeros(2, 3), torch.zeros(2, 4))
+
+
+@given(k=st.integers(1, 11), temperature=st.sampled_from([0.5, 1.0, 3.0]), peers=st.integers(1, 2))
+def test_top_k_is_the_kl_with_the_tail_as_one_class(k, temperature, peers):
+    torch.manual_seed(k)
+    student, *teachers = leaves(*[(5, 12)] * (1 + peers))
+    targets = [Sparse.of_top(*top_k(t.detach(), k, temperature, Shard())) for t in teachers]
+    ours = head_loss(student, [Term(targets, Divergence(1, temperature))], 1 / 5).total
+    expected = reference.top_k_divergence(student, teachers, temperature, k)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, student) for y in (ours, expected)))
+
+
+@pytest.mark.parametrize(("k", "temperature"), [(1, 1.0), (4, 1.0), (16, 2.0)])
+def test_the_sampled_loss_and_its_gradient_are_unbiased(k, temperature):
+    """Each row is one trial. Means must lie within five standard errors, which top-k's do not."""
+    torch.manual_seed(k)
+    trials, divergence = 40_000, Divergence(1, temperature)
+    student, teacher = (2 * torch.randn(1, 30, dtype=torch.float64) for _ in range(2))
+    expected = reference.divergence(student.requires_grad_(), [teacher], temperature)
+    (dense_gradient,) = torch.autograd.grad(expected, student)
+
+    rows, offsets = teacher.expand(trials, -1), torch.rand(trials, dtype=torch.float64)
+    draws = Sparse.of_draws(*sample(rows, k, temperature, Shard(), offsets))
+    own = student.detach().repeat(trials, 1).requires_grad_()
+    losses = torch.stack(
+        [
+            head_loss(own[part], [Term([draws[part]], divergence)], 1).total
+            for part in torch.arange(trials).chunk(100)
+        ]
+    )
+    (gradients,) = torch.autograd.grad(losses.sum(), own)
+    error = 5 * gradients.std(0) / trials**0.5 + 1e-4
+    assert ((gradients.mean(0) - dense_gradient[0]).abs() < error).all()
+    assert (losses.mean() / 400 - expected).abs() < 5 * losses.std() / 400 / 10
+
+    truncated = reference.top_k_divergence(student, [teacher], temperature, k)
+    assert ((torch.autograd.grad(truncated, student)[0] - dense_gradient).abs() > error).any()
+
+
+@pytest.mark.parametrize("payload", ["topk", "sampled"])
+def test_broken_rows_of_a_compact_payload_teach_nothing(payload):
+    student, teacher = leaves((3, 9), (3, 9))
+    teacher = teacher.detach()
+    teacher[0, 3] = torch.nan
+    if payload == "topk":
+        target = Sparse.of_top(*top_k(teacher, 4, 1, Shard()))
+    else:
+        target = Sparse.of_draws(*sample(teacher, 4, 1, Shard(), torch.rand(3).double()))
+    loss = head_loss(student, [Term([target], Divergence(drop_broken_targets=True))], 1).total
+    loss.backward()
+    assert loss.isfinite() and not student.grad[0].any() and student.grad[1:].any(1).all()

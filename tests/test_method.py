@@ -13,10 +13,13 @@ from codistill.commands.train import parse_options
 from codistill.data.loader import Request
 from codistill.seeds import derive_seed
 from codistill.training.plan import make_plan
-from codistill.training.trainer import Trainer, _starting_model
+from codistill.training.trainer import Trainer
 
 SWAP = {"online_distillation": "original", "burnin_steps": 2, "distillation_steps": 3}
 LOGIT = {"online_distillation": "logit", "burnin_steps": 2}
+OVERLAP = SWAP | {"online_distillation": "overlap", "distillation_steps": 2, "swap_delay": 1}
+TOP_K = LOGIT | {"logit_payload": "topk", "logit_payload_size": 5}
+ADAM = {"optimizer": "adam", "learning_rate": 0.003}
 SOFT = {
     "distillation_loss": "cross_entropy",
     "distillation_temperature": 2,
@@ -45,12 +48,25 @@ def assert_close(ours, theirs):
         (4, "exact", SWAP | {"gradient_accumulation_steps": 2, "checkpoint_activations": True}),
         (4, "exact", LOGIT | SOFT | {"gradient_accumulation_steps": 3, "dynamic_masking": True}),
         (3, "exact", SWAP | {"num_teams": 3, "distillation_temperature": 0.5}),
-        (3, "modern", LOGIT | {"num_teams": 3, "optimizer": "adam", "learning_rate": 0.003}),
-        (4, "modern", SWAP | SOFT | {"optimizer": "adam", "learning_rate": 0.003}),
+        (3, "modern", LOGIT | ADAM | {"num_teams": 3}),
+        (4, "modern", SWAP | SOFT | ADAM),
+        (4, "exact", OVERLAP | {"swap_precision": "bf16", "gradient_accumulation_steps": 2}),
+        (2, "exact", OVERLAP | {"swap_precision": "fp32", "swap_delay": 2, "burnin_steps": 0}),
+        (2, "exact", SWAP | {"swap_precision": "int8", "burnin_steps": 0, "distillation_steps": 9}),
+        (4, "exact", OVERLAP | {"swap_precision": "fp32", "num_teams": 4, "topology": "ring"}),
+        (3, "exact,deep,exact", OVERLAP | {"swap_precision": "fp32", "num_teams": 3}),
+        (2, "deep,modern", LOGIT | ADAM),
+        (4, "exact", TOP_K | SOFT | {"gradient_accumulation_steps": 2}),
+        (3, "exact", TOP_K | {"num_teams": 3}),
+        (4, "exact,deep,deep,exact", TOP_K | {"num_teams": 4, "topology": "ring"}),
+        (3, "exact", {"diloco_steps": 2, "num_teams": 3}),
+        (4, "exact", SWAP | {"diloco_steps": 2, "diloco_lr": 1, "diloco_momentum": 0.5}),
+        (4, "exact", SWAP | {"tensor_parallel_size": 2, "fsdp": True, "diloco_steps": 2}),
     ],
 )
 def test_each_mode_matches_the_equations(train, run, base_options, assets, ranks, config, options):
-    options = base_options | options | {"config_file": assets / f"{config}.json", "max_steps": 7}
+    files = ",".join(str(assets / f"{name}.json") for name in config.split(","))
+    options = base_options | options | {"config_file": files, "max_steps": 7}
     parsed = parse_options(flags(**options, output_dir=run))
     plan = make_plan(parsed, ranks, torch.device("cpu"))
     job = train(ranks, **options)
@@ -58,12 +74,13 @@ def test_each_mode_matches_the_equations(train, run, base_options, assets, ranks
     def batch_of(stream, step):
         return plan.samples().read(Request(derive_seed(42, "data", 1, stream), 12 * step, 12))
 
-    starts = [_starting_model(plan, team).state_dict() for team in range(parsed.team_count)]
-    models = [reference.transformers_model(plan.config, start).double() for start in starts]
+    ours = [plan.models.starting(parsed, plan.start, team) for team in parsed.job_teams]
+    starts = [model.state_dict() for model in ours]
+    models = [reference.transformers_model(m.config, m.state_dict()).double() for m in ours]
     losses = reference.codistil(models, batch_of, parsed)
     job.succeeds()
     for team, model in enumerate(models):
-        assert_close(to_transformers(weights(run, team), plan.config), model.state_dict())
+        assert_close(to_transformers(weights(run, team), ours[team].config), model.state_dict())
         assert [row["loss"] for row in rows(run, team)] == pytest.approx(losses[team], rel=1e-4)
         assert (
             weights(run, team)["words.weight"] - starts[team]["words.weight"]

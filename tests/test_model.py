@@ -18,7 +18,7 @@ from codistill.bert.model import build_model, skeleton
 from codistill.bert.names import to_transformers
 from codistill.data.rows import Rows
 from codistill.errors import InputError
-from codistill.losses import Divergence, dense, head_loss
+from codistill.losses import Term, dense, head_loss
 from codistill.training.saved import open_model
 
 
@@ -37,7 +37,7 @@ def padded_rows(vocab_size, lengths=(20, 20, 13, 4)):
 def backward(model, batch):
     outputs = model(batch)
     loss = sum(
-        head_loss(logits, batch.labels[head], [], Divergence(), 1 / logits.shape[0]).total
+        head_loss(logits, [Term.of_labels(batch.labels[head])], 1 / logits.shape[0]).total
         for head, logits in outputs.items()
     )
     loss.backward()

@@ -17,10 +17,13 @@ from codistill.bert.batch import Batch
 from codistill.bert.config import parse_config
 from codistill.bert.model import build_model
 from codistill.training import precision
+from codistill.training.layout import Layout
 from codistill.training.learner import Learner
 from codistill.training.meter import Meter
+from codistill.training.models import Models
 from codistill.training.optimizer import Optimizer
 from codistill.training.options import TrainOptions
+from codistill.training.partners import Partners
 from codistill.training.schedule import Schedule
 
 
@@ -44,7 +47,7 @@ def set_gradients(model, seed, size):
 @pytest.mark.parametrize("name", ["lamb", "adam"])
 def test_updates_match_the_equations_through_clipping_scaling_and_a_skip(name):
     ours, theirs = network(), network()
-    optimizer = Optimizer(ours, options(optimizer=name))
+    optimizer = Optimizer(dict(ours.named_parameters()), options(optimizer=name))
     expected = reference.Optimizer(theirs, lamb=name == "lamb")
     for step, size in enumerate([5, 0.01, torch.nan, 1, torch.inf, 0.1]):
         set_gradients(ours, step, size * 64)
@@ -89,7 +92,7 @@ def apex(monkeypatch):
 @pytest.mark.parametrize("name", ["lamb", "adam"])
 def test_apex_gets_clipped_finite_gradients_and_shares_our_saved_form(apex, name):
     model = network()
-    optimizer = Optimizer(model, options(optimizer=name, apex=True))
+    optimizer = Optimizer(dict(model.named_parameters()), options(optimizer=name, apex=True))
     for size in (torch.inf, 100):
         set_gradients(model, 0, size)
         optimizer.step(0.5, torch.tensor(8.0))
@@ -99,7 +102,7 @@ def test_apex_gets_clipped_finite_gradients_and_shares_our_saved_form(apex, name
     passed = [value for key, value in state.items() if key.startswith("exp_avg.")]
     assert nn.utils.get_total_norm(passed).item() == pytest.approx(1)
     for use_apex in (False, True):
-        other = Optimizer(model, options(optimizer=name, apex=use_apex))
+        other = Optimizer(dict(model.named_parameters()), options(optimizer=name, apex=use_apex))
         other.load_state_dict(state)
         assert_identical(other.state_dict(), state)
 
@@ -171,11 +174,14 @@ def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch, kind, name
 
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", id)
     model = build_model(parse_config(CONFIGS[kind] | {"vocab_size": 101}, "test")).to(device)
-    chosen = options(optimizer=name, online_distillation="original")
-    learner = Learner(model, Teams(2, 0, 1, 0, None, None), chosen, "fp32")
+    chosen = options(optimizer=name, online_distillation="overlap")
+    layout = Layout(Teams(2, 0, 1, 0, None, None), device)
+    partners = Partners(chosen, Models([model.config] * 2, None))
+    learner = Learner(model, layout, chosen, "fp32", partners)
     learner.co._source.received = True
-    meter = Meter(torch.device("cpu"), True, 1)
+    meter = Meter(torch.device("cpu"), {})
     meter.window, meter.totals = meter.window.to(device), meter.totals.to(device)
     with Kernels():
-        meter.add(learner.step([Batch.pack(*padded_rows(101)).to(device)] * 2, 0.1))
+        batch = Batch.pack(*padded_rows(101)).to(device)
+        meter.add(learner.step([batch] * 2, 0.1, batch))
     assert fused

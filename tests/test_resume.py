@@ -14,6 +14,9 @@ MODES = {
     "original": (2, {"online_distillation": "original", "optimizer": "adam"}),
     "logit": (2, {"online_distillation": "logit", "dynamic_masking": True, "num_workers": 2}),
     "threes": (6, {"online_distillation": "original", "gradient_accumulation_steps": 2}),
+    "overlap": (4, {"online_distillation": "overlap", "swap_delay": 3, "diloco_steps": 5}),
+    "sampled": (2, {"online_distillation": "logit", "logit_payload": "sampled"}),
+    "sharded": (4, {"online_distillation": "overlap", "tensor_parallel_size": 2, "fsdp": True}),
     "fp16": (2, {"online_distillation": "original", "precision": "fp16"}),
 }
 SCHEDULE = {
@@ -54,7 +57,7 @@ def test_killed_in_burn_in_at_its_end_and_between_swaps(job, uninterrupted, run,
     assert_same_run(run, uninterrupted(mode))
 
 
-@pytest.mark.parametrize("mode", ["original", "logit", "threes"])
+@pytest.mark.parametrize("mode", ["original", "logit", "threes", "overlap"])
 def test_stopped_at_exactly_those_moments(job, uninterrupted, run, mode):
     for step in (1, 4, 5, 7):
         job(mode, run, steps_this_run=step).succeeds()

@@ -13,6 +13,19 @@ from codistill.bert.config import BertConfig
 from codistill.losses import Logits, Projection
 
 
+class Tables:
+    """How the parameters with a row for each token are kept and applied. These are whole."""
+
+    def place(self, table: Tensor) -> Tensor:
+        return table
+
+    def embed(self, tokens: Tensor, table: Tensor, sparse: bool) -> Tensor:
+        return F.embedding(tokens, table, sparse=sparse)
+
+    def project(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Projection:
+        return Projection(hidden, weight, bias)
+
+
 class MaskedLMHead(nn.Module):
     def __init__(
         self,
@@ -30,9 +43,9 @@ class MaskedLMHead(nn.Module):
         self.decoder = None if config.tie_word_embeddings else nn.Linear(width, vocab, bias=False)
         self.bias = nn.Parameter(torch.zeros(vocab)) if decoder_bias else None
 
-    def forward(self, x: Tensor, embeddings: Tensor) -> Projection:
-        weight = embeddings if self.decoder is None else self.decoder.weight
-        return Projection(self.norm(self.activation(self.dense(x))), weight, self.bias)
+    def forward(self, x: Tensor) -> Tensor:
+        """The states that the decoder reads."""
+        return self.norm(self.activation(self.dense(x)))
 
 
 class Bert(nn.Module):
@@ -43,38 +56,64 @@ class Bert(nn.Module):
     """
 
     heads: tuple[str, ...]
+    layers: nn.ModuleList
+    mlm: MaskedLMHead
 
     def __init__(self, config: BertConfig) -> None:
         super().__init__()
         self.config = config
         self.checkpoint_activations = False
+        self.tables = Tables()
         self.words = nn.Embedding(config.vocab_size, config.hidden_size)
 
     def forward(self, batch: Batch) -> dict[str, Logits]:
+        x = self.encode(self.embed(batch), batch, range(len(self.layers)))
+        outputs: dict[str, Any] = self.summarise(x, batch)
+        return outputs | {"mlm": self.tables.project(outputs["mlm"], *self.decoder)}
+
+    def embed(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def encode(self, x: Tensor, batch: Batch, layers: range) -> Tensor:
+        """Run these layers. The model's last returns only the rows in `batch.outputs`."""
+        recompute = self.checkpoint_activations and torch.is_grad_enabled()
+        extra = self.layer_arguments(batch)
+        for index in layers:
+            # After the last attention, no other token can affect the loss.
+            keep = batch.outputs if index == len(self.layers) - 1 else None
+            layer, arguments = self.layers[index], (x, batch, keep, *extra)
+            x = (
+                checkpoint(layer, *arguments, use_reentrant=False)
+                if recompute
+                else layer(*arguments)
+            )
+        return x
+
+    def layer_arguments(self, batch: Batch) -> tuple[Any, ...]:
+        return ()
+
+    def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """From the last layer's output to the decoder's input, and to any other head's logits."""
         raise NotImplementedError
 
     def initial_(self, name: str, weight: Tensor) -> None:
         """Fill the matrix called `name` with its starting values."""
         raise NotImplementedError
 
+    @property
+    def decoder(self) -> tuple[Tensor, Tensor | None]:
+        """Its weight and bias."""
+        return (self.mlm.decoder or self.words).weight, self.mlm.bias
+
+    def use_tables(self, tables: Tables) -> None:
+        self.tables = tables
+        owners = (self.words, "weight"), (self.mlm.decoder, "weight"), (self.mlm, "bias")
+        for module, name in owners:
+            if (table := getattr(module, name, None)) is not None:
+                setattr(module, name, nn.Parameter(tables.place(table.data), table.requires_grad))
+
     def embed_words(self, batch: Batch) -> Tensor:
         # A sparse gradient is added straight into the tied decoder's dense one, which saves two
         # passes over the table. On GPUs those passes are cheap, and sparse sums wait for the host.
         sparse = self.config.tie_word_embeddings and batch.input_ids.device.type == "cpu"
-        return F.embedding(batch.input_ids, self.words.weight, sparse=sparse)
-
-    def encode(
-        self, layers: nn.ModuleList, x: Tensor, batch: Batch, *extra: Any
-    ) -> tuple[Tensor, Tensor]:
-        """Run the layers, and return the final states at the [CLS] and at the masked tokens."""
-        recompute = self.checkpoint_activations and torch.is_grad_enabled()
-        for layer in layers:
-            # After the last attention, no other token can affect the loss.
-            arguments = x, batch, batch.outputs if layer is layers[-1] else None, *extra
-            x = (
-                checkpoint(layer, *arguments, use_reentrant=False)
-                if recompute
-                else layer(*arguments)
-            )
-        first, masked = x.split([batch.sequences, len(batch.masked_lm_ids)])
-        return first, masked
+        return self.tables.embed(batch.input_ids, self.words.weight, sparse)

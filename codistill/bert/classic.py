@@ -8,7 +8,6 @@ from codistill.bert.base import Bert, MaskedLMHead
 from codistill.bert.batch import Batch
 from codistill.bert.config import ClassicConfig
 from codistill.bert.dropout import dropout
-from codistill.losses import Logits
 
 
 def _norm(config: ClassicConfig) -> nn.LayerNorm:
@@ -51,12 +50,14 @@ class ClassicBert(Bert):
     def initial_(self, name: str, weight: Tensor) -> None:
         nn.init.normal_(weight, std=self.config.initializer_range)
 
-    def forward(self, batch: Batch) -> dict[str, Logits]:
+    def embed(self, batch: Batch) -> Tensor:
         x = self.embed_words(batch) + self.segments(batch.segment_ids)
         x = self.embedding_norm(x + self.positions(batch.positions))
-        x = dropout(x, self.config.hidden_dropout_prob, self.training)
-        first, masked = self.encode(self.layers, x, batch)
-        outputs: dict[str, Logits] = {"mlm": self.mlm(masked, self.words.weight)}
+        return dropout(x, self.config.hidden_dropout_prob, self.training)
+
+    def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
+        first, masked = x.split([batch.sequences, len(batch.masked_lm_ids)])
+        outputs = {"mlm": self.mlm(masked)}
         if "nsp" in self.heads:
             outputs["nsp"] = self.nsp(self.pooler(first).tanh())
         return outputs

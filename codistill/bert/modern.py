@@ -11,7 +11,6 @@ from codistill.bert.batch import Batch
 from codistill.bert.config import ModernConfig
 from codistill.bert.dropout import dropout
 from codistill.bert.rotary import rotary_angles
-from codistill.losses import Logits
 
 # These start smaller, so that the residual stream does not grow with depth.
 _OUTPUT_WEIGHTS = ("out.weight", "down.weight", "dense.weight", "decoder.weight")
@@ -73,13 +72,17 @@ class ModernBert(Bert):
         limit = self.config.initializer_cutoff_factor * std
         nn.init.trunc_normal_(weight, std=std, a=-limit, b=limit)
 
-    def forward(self, batch: Batch) -> dict[str, Logits]:
+    def embed(self, batch: Batch) -> Tensor:
+        x = self.embedding_norm(self.embed_words(batch))
+        return dropout(x, self.config.embedding_dropout, self.training)
+
+    def layer_arguments(self, batch: Batch) -> tuple[dict[float, Tensor]]:
         config = self.config
         angles = {
             theta: rotary_angles(batch.positions, batch.max_length, config.head_size, theta)
             for theta in (config.global_rope_theta, config.local_rope_theta)
         }
-        x = self.embedding_norm(self.embed_words(batch))
-        x = dropout(x, config.embedding_dropout, self.training)
-        _, masked = self.encode(self.layers, x, batch, angles)
-        return {"mlm": self.mlm(self.final_norm(masked), self.words.weight)}
+        return (angles,)
+
+    def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
+        return {"mlm": self.mlm(self.final_norm(x[batch.sequences :]))}

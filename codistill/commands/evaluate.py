@@ -12,6 +12,7 @@ from codistill.errors import InputError, notice
 from codistill.flags import option, parse
 from codistill.teams import accelerator
 from codistill.training.evaluation import evaluate, held_out_rows
+from codistill.training.models import limits_of
 from codistill.training.precision import PrecisionName, choose_precision
 from codistill.training.saved import check_same_vocabulary
 
@@ -34,7 +35,10 @@ def run(argv: Sequence[str]) -> None:
     if not splits.test:
         notice(f"no shard in {source} has 'test' in its name; using the others")
     batches = held_out_rows(
-        splits.for_evaluation, saved.config, options.num_eval_examples, options.eval_batch_size
+        splits.for_evaluation,
+        limits_of(saved.config),
+        options.num_eval_examples,
+        options.eval_batch_size,
     )
     if (first := next(batches, None)) is None:
         raise InputError(f"no rows to evaluate in {source}")

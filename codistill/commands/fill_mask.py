@@ -9,6 +9,7 @@ from codistill.errors import InputError
 from codistill.flags import option, parse
 from codistill.training.evaluation import held_out_rows
 from codistill.training.guesses import held_out_prompts, show_guesses
+from codistill.training.models import limits_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,6 @@ def run(argv: Sequence[str]) -> None:
         print(show_guesses(model, saved.vocabulary, tokenizer.encode(text).ids))
     if options.input_file:
         shards = find_shards(options.input_file).for_evaluation
-        rows = held_out_rows(shards, saved.config, options.num_examples, batch_size=1)
+        rows = held_out_rows(shards, limits_of(saved.config), options.num_examples, batch_size=1)
         for ids, answer in held_out_prompts(rows, saved.vocabulary):
             print(f"{show_guesses(model, saved.vocabulary, ids)}   (it was: {answer})")

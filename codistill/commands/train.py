@@ -21,7 +21,7 @@ def parse_options(argv: Sequence[str]) -> TrainOptions:
 
 def run(argv: Sequence[str]) -> None:
     options, me = parse_options(argv), launched()
-    ranks = me.world_size if me else options.num_ranks or options.team_count
+    ranks = me.world_size if me else options.num_ranks or options.fewest_ranks
     if options.num_ranks not in (None, ranks):
         raise InputError(f"--num_ranks is {options.num_ranks}, but the launcher started {ranks}")
     if options.dry_run:

@@ -13,6 +13,12 @@ class Rows(NamedTuple):
     labels: np.ndarray  # [rows, length], the original token where masked and -1 elsewhere
     next_sentence_labels: np.ndarray  # [rows], 1 if the second segment is random
 
+    @classmethod
+    def filler(cls) -> "Rows":
+        """One token with nothing masked, for a rank that must run the model but has no rows."""
+        zeros = np.zeros((1, 1), int)
+        return cls(zeros, zeros, np.array([1]), zeros - 1, zeros[0])
+
     @property
     def size(self) -> int:
         return len(self.lengths)

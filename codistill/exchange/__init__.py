@@ -1,5 +1,6 @@
 """Where a team's targets come from. Nothing here knows of BERT."""
 
 from codistill.exchange.codistiller import Codistiller
+from codistill.exchange.folder import SharedFolder
 
-__all__ = ["Codistiller"]
+__all__ = ["Codistiller", "SharedFolder"]

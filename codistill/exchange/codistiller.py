@@ -1,22 +1,22 @@
 """Codistillation for any training loop."""
 
+import copy
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.distributed.tensor import DTensor
 
 from codistill.errors import InputError
+from codistill.exchange.folder import FolderSwap, SharedFolder
 from codistill.exchange.logits import LogitExchange
+from codistill.exchange.peers import Forward, Peers
+from codistill.exchange.settings import LossName, Mode, Payload, Settings, Topology, WeightFormat
 from codistill.exchange.source import TargetSource, heads
 from codistill.exchange.weights import WeightSwap
-from codistill.losses import Divergence, Logits
-from codistill.losses.fused import mean_divergence
-from codistill.teams import Teams
-
-Mode = Literal["none", "original", "logit"]
-LossName = Literal["kl_divergence", "cross_entropy"]
+from codistill.losses import Term, head_loss
+from codistill.teams import Teams, unwrap
 
 
 class Codistiller:
@@ -30,21 +30,33 @@ class Codistiller:
         ...
         co.step()
 
-    `loss`, `targets` and `step` communicate: every rank must call them, in the same order.
+    `loss`, `targets`, `step` and `load_state_dict` communicate: every rank must call them, in
+    the same order.
 
     Args:
         model: This team's replica, already on its device, in DDP or not.
-        teams: From `split`. With one team there are no peers, and the loss is always zero.
+        teams: From `split`. With one team and no `folder`, the loss is always zero.
         burnin_steps: Steps of independent training before distillation starts.
-        every: Steps between weight swaps. The first swap comes when burn-in ends.
-        mode: "original" swaps weights and runs the peers here. "logit" trades logits at every
-            step, and needs the same batch in every team while `shares_batches(step)`.
-        loss: "kl_divergence" is KL(own ‖ peers); "cross_entropy" is KL(peers ‖ own).
+        every: Steps between weight swaps. The first leaves when burn-in ends.
+        mode: "original" swaps weights and runs the peers here. "overlap" sends them in the
+            background. "logit" trades logits at every step, and needs the same batch in every
+            team while `shares_batches(step)`.
+        loss: "kl_divergence" is KL(own ‖ peers), and the default unless the payload is compact.
+            "cross_entropy" is KL(peers ‖ own).
         weight: The factor on the divergence.
         temperature: Softens both sides. The divergence is multiplied by its square.
         peer_dropout: Run the peers in training mode.
         forward: How to get a peer's logits from `(peer, inputs)`. By default a mapping is
             passed as keywords, a tuple or list as arguments, and anything else as it is.
+        topology: Learn from "all" the other teams, or in a "ring" from the next one only.
+        weight_format: How matrices travel. The default is "bf16" in "overlap", else "fp32".
+        delay: In "overlap", the steps from sending weights to using them: half of `every`
+            by default.
+        payload: In "logit", send "dense" logits, the "topk" and their tail, or "sampled" tokens.
+        payload_size: The tokens for each row of a compact payload.
+        peer_model: Builds a model like that of the team with this number, on this device. Give
+            it when teams differ, or when `model` cannot be deep-copied, as under FSDP.
+        folder: Swap weights with other jobs through this folder. `teams` is then `split(1)`.
     """
 
     def __init__(
@@ -55,32 +67,56 @@ class Codistiller:
         burnin_steps: int = 0,
         every: int = 50,
         mode: Mode = "original",
-        loss: LossName = "kl_divergence",
+        loss: LossName | None = None,
         weight: float = 1.0,
         temperature: float = 1.0,
         peer_dropout: bool = False,
-        forward: Callable[[nn.Module, Any], Any] | None = None,
+        forward: Forward | None = None,
+        topology: Topology = "all",
+        weight_format: WeightFormat | None = None,
+        delay: int | None = None,
+        payload: Payload = "dense",
+        payload_size: int | None = None,
+        peer_model: Callable[[int], nn.Module] | None = None,
+        folder: SharedFolder | None = None,
     ) -> None:
-        if mode not in ("none", "original", "logit"):
-            raise InputError(f"mode must be 'none', 'original' or 'logit', not {mode!r}")
-        if loss not in ("kl_divergence", "cross_entropy"):
-            raise InputError(f"loss must be 'kl_divergence' or 'cross_entropy', not {loss!r}")
-        if burnin_steps < 0 or every < 1:
-            raise InputError(f"need burnin_steps >= 0 and every >= 1, not {burnin_steps}, {every}")
-        model = _unwrap(model, teams)
-        self._divergence = peer_divergence(loss, weight, temperature)
-        self._burnin_steps = burnin_steps
+        self._settings = settings = Settings(
+            mode=mode,
+            burnin_steps=burnin_steps,
+            every=every,
+            loss=loss,
+            weight=weight,
+            temperature=temperature,
+            peer_dropout=peer_dropout,
+            topology=topology,
+            weight_format=weight_format,
+            delay=delay,
+            payload=payload,
+            payload_size=payload_size,
+        )
+        settings.check(through_folder=folder is not None)
+        if folder and teams.num_teams > 1:
+            raise InputError("with a folder each job is one team; pass teams=codistill.split(1)")
+        model = unwrap(model, teams)
+        self._divergence = settings.divergence
         self._steps = 0
         self._source: TargetSource | None = None
-        if teams.num_teams > 1 and mode == "original":
-            self._source = WeightSwap(model, teams, every, peer_dropout, forward or _call)
-        elif teams.num_teams > 1 and mode == "logit":
-            self._source = LogitExchange(teams)
+        place = folder or teams
+        if place.num_teams > 1 and mode == "logit":
+            self._source = LogitExchange(teams, settings)
+        elif place.num_teams > 1 and settings.swaps_weights:
+            models = {
+                team: peer_model(team) if peer_model else copy.deepcopy(model)
+                for team in settings.peers_of(place.team, place.num_teams)
+            }
+            peers = Peers(models, teams, forward or _call, peer_dropout)
+            parts = model, peers, settings
+            self._source = FolderSwap(*parts, folder) if folder else WeightSwap(*parts)
 
     @property
     def active(self) -> bool:
-        """Whether the coming step distils."""
-        return self._source is not None and self._steps >= self._burnin_steps
+        """Whether there are peers, and burn-in is over."""
+        return self._source is not None and self._steps >= self._settings.burnin_steps
 
     @property
     def bytes_sent(self) -> int:
@@ -89,15 +125,21 @@ class Codistiller:
 
     def shares_batches(self, step: int) -> bool:
         """Whether every team needs the same batch after `step` completed steps."""
-        return isinstance(self._source, LogitExchange) and step >= self._burnin_steps
+        return self._source is not None and self._settings.shares_batches(step)
 
-    def targets(self, outputs: Any, inputs: Any) -> dict[str, list[Logits]]:
-        """For each head in `outputs`, the peers' logits: none during burn-in.
+    def report(self) -> dict[str, float]:
+        """With a `folder`: `peers_in_use`, and in `peer_age` our steps since the oldest came."""
+        return self._source.report(self._steps) if self._source and self.active else {}
 
-        This is for a loss of your own. A bare tensor is the head named "logits".
+    def targets(self, outputs: Any, inputs: Any) -> dict[str, list[Any]]:
+        """For each head in `outputs`, the peers' logits: none until some have arrived.
+
+        This is for a loss of your own. A bare tensor is the head named "logits". A compact
+        payload arrives as an object with `tokens` and `probabilities`, each `[rows, k]`, and
+        for "topk" the `tail`'s mass.
         """
-        own = heads(outputs)
-        peers = self._source.predictions(own, inputs) if self._source and self.active else []
+        own, source = heads(outputs), self._source
+        peers = source.predictions(self._steps, own, inputs) if source and self.active else []
         if any(not own.keys() <= peer.keys() for peer in peers):
             raise InputError(
                 f"the outputs have heads {list(own)} but a peer returns {list(peers[0])}; "
@@ -114,25 +156,62 @@ class Codistiller:
             mask: The rows that count, in each head of shape `[*mask.shape, classes]`.
         """
         own: dict[str, Any] = heads(outputs)
-        total = torch.zeros((), device=next(iter(own.values())).device)
+        if any(isinstance(head, DTensor) for head in own.values()):
+            raise InputError("for sharded logits, give `targets` to `codistill.kd_loss` yourself")
         if mask is not None and all(head.shape[:-1] != mask.shape for head in own.values()):
             raise InputError(f"a mask of shape {list(mask.shape)} fits the rows of no head")
-        for name, peers in self.targets(own, inputs).items():
+        total = torch.zeros((), device=next(iter(own.values())).device)
+        if not self.active:
+            return total
+
+        def counted(name: str, logits: Tensor) -> Tensor:
+            if logits.shape != own[name].shape:
+                raise InputError(
+                    f"our {name} are {list(own[name].shape)} but a peer's are {list(logits.shape)}"
+                )
+            masked = mask is not None and mask.shape == logits.shape[:-1]
+            return logits[mask.bool()] if mask is not None and masked else logits.flatten(0, -2)
+
+        rows = {name: counted(name, head) for name, head in own.items()}
+        for name, peers in self.targets(rows, inputs).items():
+            if self._settings.swaps_weights:  # Traded logits were cut down before they left.
+                peers = [counted(name, peer) for peer in peers]
             if peers:
-                logits: list[Any] = [own[name], *peers]
-                if mask is not None and mask.shape == own[name].shape[:-1]:
-                    logits = [tensor[mask.bool()] for tensor in logits]
-                total = total + mean_divergence(logits[0], logits[1:], self._divergence)
+                scale = 1 / max(1, len(rows[name]))
+                total = total + head_loss(rows[name], [Term(peers, self._divergence)], scale).total
         return total
+
+    def prefetch(self, next_inputs: Any, *, during: Tensor) -> None:
+        """Run the peers on the next step's inputs while this step's gradients are reduced.
+
+        Call it under the forward pass's autocast, before `during.backward()`. The result is
+        used if the next `loss` gets the very same object, and is the same as without this.
+        """
+        source, step, kind = self._source, self._steps + 1, during.device.type
+        if source is None or not self.active or not during.requires_grad:
+            return
+        kind = kind if torch.amp.is_autocast_available(kind) else "cpu"
+        autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+        def work_ahead() -> None:
+            with torch.autocast(kind, *autocast):
+                source.work_ahead(step, next_inputs)
+
+        # Callbacks run in order once every gradient is computed. DDP queues its wait last.
+        engine: Any = torch.autograd.Variable._execution_engine
+        during.register_hook(lambda _: engine.queue_callback(work_ahead))
 
     def step(self) -> None:
         """Call after each optimizer step, also one that a gradient scaler skipped."""
         self._steps += 1
-        if self._source and self.active:
-            self._source.advance(self._steps - self._burnin_steps)
+        if self._source:
+            self._source.advance(self._steps)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The step count and the stale peers. It is the same on every rank of a team."""
+        """The step count, the stale peers and any swap in flight.
+
+        Save that of each team's first rank. Every rank of the team can load it.
+        """
         held = self._source.state_dict() if self._source else {}
         return {"steps": torch.tensor(self._steps)} | {f"peer.{k}": v for k, v in held.items()}
 
@@ -141,22 +220,6 @@ class Codistiller:
         if self._source:
             held = {k.removeprefix("peer."): v for k, v in state.items() if k.startswith("peer.")}
             self._source.load_state_dict(held)
-
-
-def peer_divergence(loss: LossName, weight: float, temperature: float) -> Divergence:
-    return Divergence(weight, temperature, loss == "kl_divergence", drop_broken_targets=True)
-
-
-def _unwrap(model: nn.Module, teams: Teams) -> nn.Module:
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
-    if not isinstance(model, DistributedDataParallel):
-        return model
-    if model.process_group.size() > teams.team_size:
-        raise InputError(
-            "the model's DDP wrapper spans several teams, which merges them into one; "
-            "pass process_group=teams.dp_group to it"
-        )
-    return model.module
 
 
 def _call(model: nn.Module, inputs: Any) -> Any:

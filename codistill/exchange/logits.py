@@ -1,7 +1,10 @@
 """Targets from the logits that the other teams computed on the same batch."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,56 +12,115 @@ import torch.distributed as dist
 from torch import Tensor
 
 from codistill.errors import InputError
-from codistill.exchange.source import Heads
-from codistill.losses import dense
+from codistill.exchange.link import Link, Transfer
+from codistill.exchange.payloads import payload_for
+from codistill.exchange.settings import Settings
+from codistill.exchange.source import Heads, Predictions, TargetSource
+from codistill.losses import Logits, Projection, Sparse
+from codistill.losses.logits import row_chunks
 from codistill.teams import Teams
 
+_CHUNKS_AHEAD = 2
+# Even logits that would fit in one chunk are cut, so that there is work to hide their trip.
+_PIPELINE_CHUNKS, _PIPELINE_ROWS = 4, 64
 
-class LogitExchange:
-    """Trades logits with the rank at the same position in every other team."""
 
-    def __init__(self, teams: Teams) -> None:
-        self.teams = teams
-        self.bytes_sent = 0
+class LogitExchange(TargetSource):
+    """Trades logits with the rank at the same position in other teams."""
 
-    def predictions(self, own: Heads, inputs: Any) -> list[Heads]:
-        sent = {name: dense(logits) for name, logits in own.items()}
-        self._check_same_batch(sent, inputs)
-        received = {name: self._trade(logits) for name, logits in sent.items()}
-        return [
-            {name: parts[peer] for name, parts in received.items()}
-            for peer in range(self.teams.num_teams - 1)
-        ]
+    def __init__(self, teams: Teams, settings: Settings) -> None:
+        self.teams, self.settings = teams, settings
+        self.link = Link(teams, settings)
 
-    def advance(self, steps_since_burnin: int) -> None:
-        pass  # Logits are used in the step that made them, so there is nothing to keep.
+    @property
+    def bytes_sent(self) -> int:
+        return self.link.bytes_sent
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return {}
+    def predictions(self, step: int, own: Heads, inputs: Any) -> list[Predictions]:
+        check = self._start_check(own, inputs)
+        trades = {name: _Trade(head, self.settings, self.link, check) for name, head in own.items()}
+        peers = range(len(self.link.peers))
+        if any(isinstance(head, Projection) for head in own.values()):
+            return [{name: _Arriving(trades[name], peer) for name in own} for peer in peers]
+        arrived = {name: trade.whole() for name, trade in trades.items()}
+        return [{name: arrived[name][peer] for name in own} for peer in peers]
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        pass
-
-    def _trade(self, tensor: Tensor) -> list[Tensor]:
-        """Send `tensor` to the other teams, and return theirs."""
-        parts = [tensor.new_empty(tensor.shape) for _ in range(self.teams.num_teams)]
-        if tensor.numel():
-            dist.all_gather(parts, tensor.contiguous(), group=self.teams.peer_group)
-        del parts[self.teams.team]
-        self.bytes_sent += tensor.nbytes * len(parts)
-        return parts
-
-    def _check_same_batch(self, sent: dict[str, Tensor], inputs: Any) -> None:
-        """Compare checksums first: logits of different shapes would hang the exchange."""
-        checksum = zlib.crc32(repr([(t.shape, t.dtype) for t in sent.values()]).encode())
+    def _start_check(self, own: Heads, inputs: Any) -> Callable[[], None]:
+        """Checksums go first, since logits of different shapes would hang the exchange."""
+        checksum = zlib.crc32(repr([(head.shape, head.dtype) for head in own.values()]).encode())
         for part in _contents(inputs):
             checksum = zlib.crc32(part, checksum)
-        if any(int(theirs) != checksum for theirs in self._trade(torch.tensor([checksum]))):
-            raise InputError(
-                "logit mode needs the same batch, at the same precision, in every team, but "
-                f"team {self.teams.team}'s differs from a peer's; give every team the same "
-                "data, in the same order, once burn-in has ended"
-            )
+        ours = torch.tensor([checksum])
+        everyones = [torch.empty_like(ours) for _ in range(self.teams.num_teams)]
+        work = dist.all_gather(everyones, ours, group=self.teams.peer_group, async_op=True)
+        self.link.bytes_sent += ours.nbytes * (self.teams.num_teams - 1)
+
+        @cache
+        def check() -> None:
+            work.wait()
+            if any(int(theirs) != checksum for theirs in everyones):
+                raise InputError(
+                    "logit mode needs the same batch, at the same precision, in every team, but "
+                    f"team {self.teams.team}'s differs from a peer's; give every team the same "
+                    "data, in the same order, once burn-in has ended"
+                )
+
+        return check
+
+
+class _Trade:
+    """One head's chunks. Later ones are computed and sent while the loss works on the first."""
+
+    def __init__(
+        self, logits: Logits, settings: Settings, link: Link, check: Callable[[], None]
+    ) -> None:
+        self.shape, self.link, self.check = logits.shape, link, check
+        if isinstance(logits, Projection):
+            logits.fewest_chunks = min(_PIPELINE_CHUNKS, logits.shape[0] // _PIPELINE_ROWS)
+            self.read: Callable[[slice], Tensor] = logits.peek
+        else:
+            logits = logits.detach().flatten(0, -2)
+            self.read = logits.__getitem__
+        self.payload = payload_for(logits, settings)
+        self.unsent = deque(row_chunks(logits))
+        self.travelling: deque[Transfer] = deque()
+        self.rows: slice | None = None
+        self._send()
+
+    def chunk(self, rows: slice) -> list[Tensor | Sparse]:
+        """Each peer's version of the next of `row_chunks`, or of the last one again."""
+        if rows != self.rows:
+            messages = self._receive()
+            self.rows, self.arrived = rows, [self.payload.unpack(m, rows) for m in messages]
+        return self.arrived
+
+    def whole(self) -> list[Tensor | Sparse]:
+        chunks = [self._receive() for _ in range(len(self.travelling) + len(self.unsent))]
+        rows = slice(0, self.shape[:-1].numel())
+        peers = [self.payload.unpack(torch.cat(each), rows) for each in zip(*chunks, strict=True)]
+        return [peer.view(self.shape) if isinstance(peer, Tensor) else peer for peer in peers]
+
+    def _receive(self) -> list[Tensor]:
+        transfer = self.travelling.popleft()
+        self._send()
+        return transfer.wait()
+
+    def _send(self) -> None:
+        while self.unsent and len(self.travelling) < _CHUNKS_AHEAD:
+            rows = self.unsent.popleft()
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                message = self.payload.pack(self.read(rows), rows)
+            self.check()
+            self.travelling.append(self.link.start(message))
+
+
+@dataclass(frozen=True)
+class _Arriving:
+    trade: _Trade
+    peer: int
+
+    def __getitem__(self, rows: slice) -> Tensor | Sparse:
+        return self.trade.chunk(rows)[self.peer]
 
 
 def _contents(inputs: Any) -> Iterator[bytes]:

@@ -1,31 +1,49 @@
 """What every source of targets provides."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from codistill.errors import InputError
-from codistill.losses import Logits, Projection
+from codistill.losses import Logits, Projection, Target
 
 Heads = dict[str, Logits]
 """One model's logits, by the name of the head."""
+Predictions = Mapping[str, Target]
+"""The same, in any form that the loss can read."""
 
 
-class TargetSource(Protocol):
-    bytes_sent: int
-    """What this rank has sent to other teams."""
+class TargetSource(ABC):
+    """`step` is always the number of steps completed."""
 
-    def predictions(self, own: Heads, inputs: Any) -> list[Heads]:
-        """Each peer's logits for `inputs`, on which this model produced `own`."""
+    @property
+    @abstractmethod
+    def bytes_sent(self) -> int:
+        """What this rank has sent to other teams."""
 
-    def advance(self, steps_since_burnin: int) -> None:
-        """Called after each step from the one that ends burn-in, which passes 0."""
+    @abstractmethod
+    def predictions(self, step: int, own: Heads, inputs: Any) -> Sequence[Predictions]:
+        """After burn-in, each peer's for `inputs`, on which this model produced `own`."""
+
+    def work_ahead(self, step: int, inputs: Any) -> None:
+        """A hint that `predictions` will be called with these next."""
+        return
+
+    def advance(self, step: int) -> None:
+        """Called after each step."""
+        return
+
+    def report(self, step: int) -> dict[str, float]:
+        """Figures for a log."""
+        return {}
 
     def state_dict(self) -> dict[str, Tensor]:
-        """What has been received and is still in use."""
+        return {}
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        return
 
 
 def heads(outputs: Any) -> Heads:

@@ -1,79 +1,96 @@
-"""Targets from stale copies of the other teams' models."""
+"""Targets from weights that the teams of one job swap at fixed steps."""
 
-import copy
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from codistill.collectives import flat_dist_call
-from codistill.exchange.source import Heads, heads
-from codistill.teams import Teams
+from codistill.exchange import wire
+from codistill.exchange.link import Link, Transfer
+from codistill.exchange.peers import Peers
+from codistill.exchange.settings import Settings
+from codistill.exchange.source import Heads, TargetSource
 
 
-class WeightSwap:
-    """Holds a copy of each peer, refreshed every `every` steps, and runs it on our inputs."""
+class _Swap(NamedTuple):
+    due: int
+    """The step after which it is installed, however early it arrives."""
+    transfer: Transfer | None
+    """Only the leader has one."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        teams: Teams,
-        every: int,
-        peer_dropout: bool,
-        forward: Callable[[nn.Module, Any], Any],
-    ) -> None:
-        self.model, self.teams, self.every, self.forward = model, teams, every, forward
-        self.peers = {
-            team: copy.deepcopy(model).requires_grad_(False).train(peer_dropout)
-            for team in range(teams.num_teams)
-            if team != teams.team
-        }
+
+class WeightSwap(TargetSource):
+    """A swap leaves every `every` steps and lands `steps_in_flight` later, which may be 0."""
+
+    def __init__(self, model: nn.Module, peers: Peers, settings: Settings) -> None:
+        self.model, self.peers, self.settings = model, peers, settings
+        self.format = settings.wire_format
+        self.link = Link(peers.teams, settings)
         self.received = False
-        self.bytes_sent = 0
+        self._swap: _Swap | None = None
+        # From the host, Gloo's own thread carries a swap, and the device's queues stay free.
+        device = torch.device("cpu") if settings.steps_in_flight else peers.device
+        self._device = device if peers.teams.team_rank == 0 else None
 
-    def predictions(self, own: Heads, inputs: Any) -> list[Heads]:
-        if not self.received:  # There was no burn-in, so no step has ended it.
-            self._swap()
-        with torch.no_grad():
-            return [heads(self.forward(peer, inputs)) for peer in self.peers.values()]
+    @property
+    def bytes_sent(self) -> int:
+        return self.link.bytes_sent
 
-    def advance(self, steps_since_burnin: int) -> None:
-        if steps_since_burnin % self.every == 0:
-            self._swap()
+    def predictions(self, step: int, own: Heads, inputs: Any) -> list[Heads]:
+        if not self.received and not self._swap:  # No step of this job has ended burn-in.
+            self._send(step)
+        return self.peers.predict(inputs, self.link.peers) if self.received else []
 
-    def _swap(self) -> None:
-        """Leaders trade weights and pass them on, so one copy crosses between two teams."""
-        teams = self.teams
-        if teams.team_rank == 0:
-            for team in range(teams.num_teams):
-                weights = _weights(self.peers.get(team, self.model)).values()
-                flat_dist_call(weights, dist.broadcast, group=teams.peer_group, group_src=team)
-            self.bytes_sent += len(self.peers) * sum(weight.nbytes for weight in weights)
-        if teams.team_size > 1:
-            for peer in self.peers.values():
-                weights = _weights(peer).values()
-                flat_dist_call(weights, dist.broadcast, group=teams.dp_group, group_src=0)
-        self.received = True
+    def work_ahead(self, step: int, inputs: Any) -> None:
+        landing = self._swap and (self._swap.due <= step or self.settings.swap_due(step))
+        blocking = self.settings.swap_due(step) and not self.settings.steps_in_flight
+        if self.received and not landing and not blocking:
+            self.peers.work_ahead(inputs, self.link.peers)
+
+    def advance(self, step: int) -> None:
+        leaving = self.settings.swap_due(step)
+        if self._swap and (self._swap.due <= step or leaving):
+            self._install(self._swap)
+        if step <= self.settings.burnin_steps:  # A second burn-in outdates the peers.
+            self.received = False
+        if leaving:
+            self._send(step)
+
+    def _send(self, step: int) -> None:
+        payload = wire.encode(self.model, self.format, self._device)
+        self._swap = self._start(payload, step + self.settings.steps_in_flight)
+        if self._swap.due == step:
+            self._install(self._swap)
+
+    def _start(self, payload: Tensor | None, due: int) -> _Swap:
+        if payload is None:
+            return _Swap(due, None)
+        sizes = [wire.encoded_size(self.peers.models[n], self.format) for n in self.link.peers]
+        return _Swap(due, self.link.start(payload, sizes))
+
+    def _install(self, swap: _Swap) -> None:
+        payloads = iter(swap.transfer.wait() if swap.transfer else ())
+        for team in self.link.peers:
+            self.peers.install(team, next(payloads, None), self.format)
+        self.received, self._swap = True, None
 
     def state_dict(self) -> dict[str, Tensor]:
-        return self._peer_weights() if self.received else {}
+        """Of a swap in flight it holds what we sent, so that saving never waits for the link."""
+        state = self.peers.state_dict(self.link.peers if self.received else [])
+        if self._swap:
+            state[f"outgoing.{self.format}.due"] = torch.tensor(self._swap.due)
+        if self._swap and self._swap.transfer:
+            state[f"outgoing.{self.format}.weights"] = self._swap.transfer.outgoing
+        return state
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self.received = bool(state)
-        if self.received:
-            for name, weight in self._peer_weights().items():
-                weight.copy_(state[name])
-
-    def _peer_weights(self) -> dict[str, Tensor]:
-        return {
-            f"{team}.{name}": weight
-            for team, peer in self.peers.items()
-            for name, weight in _weights(peer).items()
-        }
-
-
-def _weights(model: nn.Module) -> dict[str, Tensor]:
-    # Through `.data`, a swap between forward and backward does not look like an in-place edit.
-    return {name: t.data for name, t in (*model.named_parameters(), *model.named_buffers())}
+        if self._swap and self._swap.transfer:
+            self._swap.transfer.wait()
+        self.received = self.peers.load_state_dict(state) == self.link.peers
+        self._swap, key = None, f"outgoing.{self.format}"
+        if f"{key}.due" in state:
+            payload = state[f"{key}.weights"].to(self._device) if self._device else None
+            counted = self.link.bytes_sent  # The job that first sent it has counted it.
+            self._swap = self._start(payload, int(state[f"{key}.due"]))
+            self.link.bytes_sent = counted

@@ -1,7 +1,21 @@
 """Task and distillation losses. Nothing here knows of BERT or of teams."""
 
 from codistill.losses.divergence import Divergence
-from codistill.losses.fused import HeadLoss, head_loss, kd_loss
-from codistill.losses.logits import Logits, Projection, dense
+from codistill.losses.fused import Target, Term, head_loss
+from codistill.losses.kd import fused_kd_loss, kd_loss
+from codistill.losses.logits import Logits, Projection, Shard, dense
+from codistill.losses.sparse import Sparse
 
-__all__ = ["Divergence", "HeadLoss", "Logits", "Projection", "dense", "head_loss", "kd_loss"]
+__all__ = [
+    "Divergence",
+    "Logits",
+    "Projection",
+    "Shard",
+    "Sparse",
+    "Target",
+    "Term",
+    "dense",
+    "fused_kd_loss",
+    "head_loss",
+    "kd_loss",
+]

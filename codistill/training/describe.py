@@ -1,25 +1,29 @@
 """A plan in words, for start-up and for `--dry_run`."""
 
+from codistill.bert.config import BertConfig
 from codistill.bert.model import skeleton
+from codistill.exchange.folder import DEFAULT_STALE_SWAPS
+from codistill.exchange.payloads import default_tokens, row_bytes
 from codistill.training.plan import Plan
 from codistill.training.schedule import Schedule
 
 
 def describe(plan: Plan, device: str) -> str:
-    options, config = plan.options, plan.config
-    teams, size, batch = options.team_count, plan.team_size, options.train_batch_size
+    options = plan.options
+    teams, size, batch = len(options.job_teams), plan.team_size, options.train_batch_size
     pieces = options.gradient_accumulation_steps
-    parameters = sum(weight.numel() for weight in skeleton(config).parameters())
+    configs = plan.models.configs[: None if plan.models.differ else 1]
+    shards = options.tensor_parallel_size
+    layout = f", vocabulary in {shards} shards" * (shards > 1) + ", FSDP" * options.fsdp
     rows = plan.settings["data"]["rows"]
     schedule = Schedule.from_options(options)
     held_out = sum(part.size for part in plan.held_out)
     lines = {
-        "teams": f"{teams} × {size} rank(s), on {device} in {plan.precision}",
+        "teams": f"{teams} × {size} rank(s), on {device} in {plan.precision}{layout}",
         "exchange": _exchange(plan),
         "global batch": f"{teams * batch:,} sequences: {batch:,} a team, "
         f"as {pieces} × {batch // size // pieces} on each rank",
-        "model": f"{config.model_type}, {config.num_hidden_layers} layers × {config.hidden_size}, "
-        f"{config.vocab_size:,} tokens, {parameters / 1e6:.1f}M parameters",
+        "model": "; ".join(map(_model, configs)),
         "weights": _weights(plan),
         "schedule": f"phase {options.phase}, {schedule.steps:,} steps of {options.optimizer}: "
         f"warm-up to {schedule.peak:g} over {schedule.warmup * schedule.steps:,.0f}, "
@@ -36,18 +40,48 @@ def describe(plan: Plan, device: str) -> str:
     return "\n".join([f"{name:13} {text}" for name, text in lines.items()] + notes)
 
 
-def _exchange(plan: Plan) -> str:
-    options = plan.options
-    if options.online_distillation == "none":
-        return "none" + ": the teams train independently" * (options.team_count > 1)
-    what = {
-        "original": f"weights every {options.distillation_steps:,} steps",
-        "logit": "logits every step, on shared batches",
-    }[options.online_distillation]
+def _model(config: BertConfig) -> str:
+    parameters = sum(weight.numel() for weight in skeleton(config).parameters())
     return (
-        f"{what}, from step {options.burnin_steps:,}; {options.distillation_loss} at weight "
-        f"{options.distillation_weight:g}, temperature {options.distillation_temperature:g}"
+        f"{config.model_type}, {config.num_hidden_layers} layers × {config.hidden_size}, "
+        f"{config.vocab_size:,} tokens, {parameters / 1e6:.1f}M parameters"
     )
+
+
+def _exchange(plan: Plan) -> str:
+    options, exchange = plan.options, plan.options.exchange
+    parts = []
+    if exchange.mode != "none":
+        ring = ", in a ring" * (exchange.topology == "ring")
+        parts += [
+            f"{_traffic(plan)}{ring}, from step {exchange.burnin_steps:,}",
+            f"{exchange.loss_name} at weight {exchange.weight:g}, "
+            f"temperature {exchange.temperature:g}",
+        ]
+    if options.diloco_steps:
+        parts.append(
+            f"DiLoCo every {options.diloco_steps:,} steps at rate {options.diloco_lr:g}, "
+            f"momentum {options.diloco_momentum:g}"
+        )
+    return "; ".join(parts) or "none" + ": the teams train independently" * (options.team_count > 1)
+
+
+def _traffic(plan: Plan) -> str:
+    options, exchange, classes = plan.options, plan.options.exchange, plan.models.vocab_size
+    if exchange.payload != "dense":
+        tokens = exchange.payload_size or default_tokens(exchange.payload, classes)
+        size = row_bytes(exchange.payload, tokens, classes)
+        return f"{tokens} {exchange.payload} tokens ({size} bytes) a prediction, on shared batches"
+    if exchange.mode == "logit":
+        return "logits every step, on shared batches"
+    weights = f"{exchange.wire_format} weights every {exchange.every:,} steps"
+    if options.exchange_dir:
+        limit = options.max_staleness or DEFAULT_STALE_SWAPS * exchange.every
+        return (
+            f"team {options.team_index} of {options.team_count} in {options.exchange_dir}: "
+            f"{weights}, good for {limit:,}"
+        )
+    return weights + f", used {exchange.steps_in_flight:,} later" * (exchange.mode == "overlap")
 
 
 def _weights(plan: Plan) -> str:

@@ -4,29 +4,24 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from codistill.bert.base import Bert
 from codistill.bert.batch import Batch
-from codistill.bert.config import BertConfig
 from codistill.data.hdf5 import Limits
 from codistill.data.rows import Rows
 from codistill.data.shards import Reader, Shard
-from codistill.losses.logits import row_chunks
+from codistill.losses import Shard as Columns
+from codistill.losses.logits import row_chunks, shard_of
 from codistill.training.precision import autocast
 
 
-def limits_of(config: BertConfig) -> Limits:
-    segments = getattr(config, "type_vocab_size", None)
-    return Limits(config.vocab_size, config.max_position_embeddings, segments)
-
-
 def held_out_rows(
-    shards: Sequence[Shard], config: BertConfig, most: int, batch_size: int
+    shards: Sequence[Shard], limits: Limits, most: int, batch_size: int
 ) -> Iterator[Rows]:
     """The first `most` rows of `shards`, in batches, with the masks that they were saved with."""
-    reader = Reader(shards, limits_of(config))
+    reader = Reader(shards, limits)
     try:
         for block in reader.in_order():
             block = block.take(slice(most))
@@ -41,26 +36,40 @@ def held_out_rows(
 
 @torch.no_grad()
 def evaluate(
-    model: Bert, batches: Iterable[Rows], precision: str, group: ProcessGroup | None = None
+    model: Bert, batches: Iterable[Rows | None], precision: str, group: ProcessGroup | None = None
 ) -> dict[str, float]:
-    """Means over masked tokens and over sequences. With `group`, over all its ranks' batches."""
+    """Means over masked tokens and over sequences. With `group`, over all its ranks' batches.
+
+    For None the model runs but nothing counts, which keeps a sharded model's ranks in step.
+    """
     device = next(model.parameters()).device
     sums = torch.zeros(2, 3, dtype=torch.float64, device=device)  # [head, (rows, loss, hits)]
     was_training = model.training
     model.eval()
     for rows in batches:
-        batch = Batch.pack(*rows).to(device)
+        batch = Batch.pack(*rows or Rows.filler()).to(device)
         with autocast(device, precision):
             outputs = model(batch)
-        for n, head in enumerate(model.heads):
-            for chunk in row_chunks(outputs[head]):
-                logits, labels = outputs[head][chunk].float(), batch.labels[head][chunk]
-                sums[n, 0] += len(labels)
-                sums[n, 1] += F.cross_entropy(logits, labels, reduction="sum")
-                sums[n, 2] += (logits.argmax(1) == labels).sum()
+        for n, head in enumerate(model.heads if rows else ("mlm",)):
+            logits, columns = outputs[head], shard_of(outputs[head])
+            labels = columns.all_rows(batch.labels[head])
+            for chunk in row_chunks(logits):
+                sums[n] += _score(logits[chunk].float(), labels[chunk], columns)
     model.train(was_training)
     if group is not None:
         dist.all_reduce(sums, group=group)
     (mlm_loss, mlm_accuracy), (_, nsp_accuracy) = (sums[:, 1:] / sums[:, :1].clamp(min=1)).tolist()
     results = {"eval_mlm_loss": mlm_loss, "eval_mlm_accuracy": mlm_accuracy}
     return results | ({"eval_nsp_accuracy": nsp_accuracy} if "nsp" in model.heads else {})
+
+
+def _score(logits: Tensor, labels: Tensor, columns: Columns) -> Tensor:
+    """The rows, their summed cross-entropy, and how many were guessed right."""
+    labels = labels - columns.first
+    nearest = labels.clamp(0, logits.shape[1] - 1)
+    right = logits.gather(1, nearest[:, None])[:, 0] * (nearest == labels)
+    best, guesses = logits.max(1)
+    own = torch.stack((logits.logsumexp(1), right, best, guesses == labels))
+    totals, right, best, hits = columns.stack(own).unbind(1)
+    losses, hits = totals.logsumexp(0) - right.sum(0), hits.gather(0, best.argmax(0, keepdim=True))
+    return torch.stack((torch.ones_like(losses), losses, hits[0])).sum(1)

@@ -5,7 +5,7 @@ import fcntl
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,25 @@ _SETTLE_SECONDS = 5
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other jobs out. The system frees the lock when its holder dies, however it dies."""
+def locked(options: TrainOptions) -> Iterator[None]:
+    """Keep other jobs out of the output folder, and from publishing in this team's name."""
+    folder, exchange, team = options.output_dir, options.exchange_dir, options.team_index
+    remedy = "give each team its own --output_dir" if exchange else "use a new --output_dir"
+    with ExitStack() as stack:
+        taken = f"another job is running in {folder}; stop it, or {remedy}"
+        stack.enter_context(_lock(folder / ".lock", taken))
+        if exchange:
+            taken = f"another job is team {team} in {exchange}; give each its own --team_index"
+            stack.enter_context(_lock(exchange / f".lock.{team}", taken))
+        yield
+
+
+@contextmanager
+def _lock(path: Path, refusal: str) -> Iterator[None]:
+    """The system frees the lock when its holder dies, however it dies."""
+    folder = path.parent
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as file:
+    with path.open("a") as file:
         deadline = time.monotonic() + _SETTLE_SECONDS
         while True:
             try:
@@ -37,9 +52,7 @@ def locked(folder: Path) -> Iterator[None]:
                     notice(f"{folder} cannot be locked ({error.strerror}); run one job at a time")
                     break
                 if time.monotonic() > deadline:
-                    raise InputError(
-                        f"another job is running in {folder}; stop it, or use a new --output_dir"
-                    ) from None
+                    raise InputError(refusal) from None
                 time.sleep(0.2)
         yield
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from codistill.training.norms import Norms
+
 # Elements updated together. This bounds the scratch memory, and on a CPU keeps it in cache.
 _CPU_BUCKET = 1 << 20
 _ACCELERATOR_BUCKET = 1 << 26
@@ -24,8 +26,14 @@ class Lamb(torch.optim.Optimizer):
     found_inf: Tensor | None = None
 
     def __init__(
-        self, params: Any, lr: float, betas: tuple[float, float], eps: float = 1e-6
+        self,
+        params: Any,
+        lr: float,
+        betas: tuple[float, float],
+        eps: float = 1e-6,
+        norms: Norms | None = None,
     ) -> None:
+        self.norms = norms or Norms()
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
 
     @torch.no_grad()
@@ -35,11 +43,12 @@ class Lamb(torch.optim.Optimizer):
             if not group["weight_decay"]:
                 self._adam(weights, weights, group, group["lr"])
                 continue
-            for bucket in _buckets(weights):
+            for bucket in _buckets(weights, self.norms):
                 # An Adam step of size 1, taken from -decay × w, arrives at -u.
                 updates = torch._foreach_mul(bucket, -group["weight_decay"])
                 self._adam(list(updates), bucket, group, 1.0)
                 norms = torch.stack(torch._foreach_norm([*bucket, *updates])).view(2, -1)
+                norms = self.norms.whole(norms, bucket)
                 rates = torch.where((norms > 0).all(0), norms[0] / norms[1], 1.0) * group["lr"]
                 if self.found_inf is not None:
                     rates *= 1 - self.found_inf
@@ -74,11 +83,11 @@ class Lamb(torch.optim.Optimizer):
         )
 
 
-def _buckets(weights: list[Tensor]) -> Iterator[list[Tensor]]:
+def _buckets(weights: list[Tensor], norms: Norms) -> Iterator[list[Tensor]]:
     bucket, size = [], 0
     for weight in weights:
         bucket.append(weight)
-        size += weight.numel()
+        size += norms.size(weight)
         if size >= (_CPU_BUCKET if weight.is_cpu else _ACCELERATOR_BUCKET):
             yield bucket
             bucket, size = [], 0

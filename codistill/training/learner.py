@@ -1,112 +1,122 @@
 """One team's replica, and one step of its training."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from codistill import Codistiller, Teams, flat_dist_call
 from codistill.bert.base import Bert
 from codistill.bert.batch import Batch, send
-from codistill.exchange.codistiller import peer_divergence
+from codistill.data.rows import Rows
 from codistill.host import limit_kernel_caches, reuse_freed_memory
-from codistill.losses import Divergence, head_loss
+from codistill.losses import Term, head_loss
+from codistill.losses.logits import shard_of
+from codistill.training.layout import Layout, Replica
 from codistill.training.optimizer import Optimizer
 from codistill.training.options import TrainOptions
+from codistill.training.partners import Partners
 from codistill.training.precision import LossScale, autocast
 
 
 class StepResult(NamedTuple):
     """Figures for the whole team. They stay on the device."""
 
-    mlm_loss: Tensor
-    nsp_loss: Tensor
-    distillation_loss: Tensor
+    losses: Tensor
+    """In the order of `LOSSES`, before their weights."""
     tokens: Tensor
     bytes_sent: Tensor
     skipped: Tensor
 
 
+LOSSES = ("mlm_loss", "nsp_loss", "distillation_loss")
+
+
 class Learner:
-    def __init__(self, model: Bert, teams: Teams, options: TrainOptions, precision: str) -> None:
-        self.model, self.teams, self.precision = model, teams, precision
-        self.device = next(model.parameters()).device
+    """`model` is whole, and the same on every rank of the team."""
+
+    def __init__(
+        self, model: Bert, layout: Layout, options: TrainOptions, precision: str, partners: Partners
+    ) -> None:
+        self.model, self.teams, self.precision = layout.place(model), layout.teams, precision
+        self.device, self.partners = layout.device, partners
         if self.device.type == "cpu":
             reuse_freed_memory()
             limit_kernel_caches()
         model.checkpoint_activations = options.checkpoint_activations
-        self.replica: nn.Module = model
-        if teams.team_size > 1:
-            flat_dist_call(model.parameters(), dist.broadcast, (teams.leader, teams.dp_group))
-            self.replica = DistributedDataParallel(
-                model, process_group=teams.dp_group, init_sync=False, gradient_as_bucket_view=True
-            )
+        self.replica = Replica(model, layout)
+        if isinstance(self.replica.module, DistributedDataParallel):
             self._settle_buckets()
-        self.co = Codistiller(
-            self.replica,
-            teams,
-            mode=options.online_distillation,
-            burnin_steps=options.burnin_steps,
-            every=options.distillation_steps,
-            peer_dropout=options.peer_dropout,
-        )
-        self.divergence = peer_divergence(
-            options.distillation_loss, options.distillation_weight, options.distillation_temperature
-        )
-        self.optimizer = Optimizer(model, options)
+        self.co = partners.codistiller(model, layout)
+        self.outer = partners.diloco(model, layout.teams)
+        self.divergence = options.exchange.divergence
+        self.optimizer = Optimizer(dict(model.named_parameters()), options, self.teams.team_group)
         fp16 = precision == "fp16"
         scale = (options.loss_scale or options.init_loss_scale) if fp16 else 1
         self.loss_scale = LossScale(scale, dynamic=fp16 and not options.loss_scale).to(self.device)
+        self.loss_weights = {f"{head}_loss": 1.0 for head in model.heads}
+        self.loss_weights["distillation_loss"] = options.distillation_weight
+        self._bytes_counted = 0
 
-    def step(self, batches: Sequence[Batch], rate: float) -> StepResult:
-        """One update from this rank's micro-batches. The host never waits for the device."""
-        bytes_before = self.co.bytes_sent
+    def step(
+        self, batches: Sequence[Batch], rate: float, upcoming: Batch | None = None
+    ) -> StepResult:
+        """One update from this rank's micro-batches. The host never waits for the device.
+
+        `upcoming` is the next step's first, on which peers may work while gradients reduce.
+        """
         sizes = [[len(b.masked_lm_ids), b.sequences, len(b.input_ids)] for b in batches]
         counts = self._team_sum(send(torch.tensor(sizes).sum(0), self.device))
         # Each loss is a sum over rows, divided by the team's rows in the whole step. So neither
-        # accumulation nor the number of ranks changes it. DDP then divides by the team's size.
+        # accumulation nor the number of ranks changes it. The replica divides by the team's size.
         shares = 1 / counts[:2].clamp(min=1)
         scales = shares * self.loss_scale.value * self.teams.team_size
-        sums = torch.zeros(2, 2, device=self.device)  # [head, task or distillation]
+        sums = torch.zeros(2, 2, device=self.device)  # [head, term]
         for index, batch in enumerate(batches, 1):
-            with self._reducing(index == len(batches)):
-                self._accumulate(batch, scales, sums)
+            with self.replica.micro_batch(last := index == len(batches)):
+                loss = self._loss(batch, scales, sums)
+                if last and upcoming and self.partners.works_ahead:
+                    with autocast(self.device, self.precision):
+                        self.co.prefetch(upcoming, during=loss)
+                loss.backward()
         skipped = self.optimizer.step(rate, self.loss_scale.value)
         self.loss_scale.update(skipped)
         self.co.step()
+        if self.outer:
+            self.outer.step()
 
-        task, distillation = (sums * shares[:, None]).double().T
-        sent = task.new_full((1,), self.co.bytes_sent - bytes_before)
-        mlm, nsp, distilled, sent = self._team_sum(
-            torch.cat((task, distillation.sum(0, True), sent))
-        )
-        return StepResult(mlm, nsp, distilled, counts[2], sent, skipped)
+        means = (sums * shares[:, None]).double()
+        sent = means.new_full((1,), self._newly_sent())
+        totals = self._team_sum(torch.cat((means[:, 0], means[:, 1:].sum(0), sent)))
+        return StepResult(totals[:-1], counts[2], totals[-1], skipped)
 
-    def _accumulate(self, batch: Batch, scales: Tensor, sums: Tensor) -> None:
+    def _loss(self, batch: Batch, scales: Tensor, sums: Tensor) -> Tensor:
         with autocast(self.device, self.precision):
-            outputs = self.replica(batch)
-            targets = self.co.targets(outputs, batch)
+            outputs = self.replica.module(batch)
+            common = {head: outputs[head] for head in self.partners.common_heads}
+            peers = self.co.targets(common, batch)
         totals = []
         for n, head in enumerate(self.model.heads):
-            labels = batch.labels[head]
-            loss = head_loss(outputs[head], labels, targets[head], self.divergence, scales[n])
-            sums[n] += torch.stack((loss.task, loss.distillation))
+            shard = shard_of(outputs[head])
+            terms = [
+                Term.of_labels(shard.all_rows(batch.labels[head])),
+                Term(peers.get(head, []), self.divergence),
+            ]
+            loss = head_loss(outputs[head], terms, scales[n])
+            sums[n] += loss.sums / shard.size  # Every shard has the sums of all their rows.
             totals.append(loss.total)
-        del outputs, targets  # Logits that were traded need not last through the backward pass.
-        torch.autograd.backward(totals)
+        return torch.stack(totals).sum()
 
-    def _reducing(self, now: bool) -> Any:
-        wait = isinstance(self.replica, DistributedDataParallel) and not now
-        return self.replica.no_sync() if wait else nullcontext()  # type: ignore[operator]
+    def _newly_sent(self) -> int:
+        before = self._bytes_counted
+        self._bytes_counted = self.co.bytes_sent + (self.outer.bytes_sent if self.outer else 0)
+        return self._bytes_counted - before
 
     def _team_sum(self, values: Tensor) -> Tensor:
         if self.teams.team_size > 1:
-            dist.all_reduce(values, group=self.teams.dp_group)
+            dist.all_reduce(values, group=self.teams.team_group)
         return values
 
     def _settle_buckets(self) -> None:
@@ -114,15 +124,16 @@ class Learner:
 
         Spending that pass on a dummy makes the first step of a resumed run like any other.
         """
-        zeros = np.zeros((1, 1), int)
-        batch = Batch.pack(zeros, zeros, np.array([1]), zeros, zeros[0]).to(self.device)
-        outputs = self.replica(batch)
-        losses = [head_loss(outputs[h], batch.labels[h], [], Divergence(), 0) for h in outputs]
-        torch.autograd.backward([loss.total for loss in losses])
+        batch = Batch.pack(*Rows.filler()).to(self.device)
+        losses = [
+            head_loss(logits, [Term.of_labels(batch.labels[head])], 0).total
+            for head, logits in self.replica.module(batch).items()
+        ]
+        torch.autograd.backward(losses)
         self.model.zero_grad()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Everything but the model's weights. It is the same on every rank of the team."""
+        """Everything but the model's weights. Sharded tensors are DTensors."""
         return {
             f"{name}.{key}": value
             for name, part in self._parts().items()
@@ -130,13 +141,16 @@ class Learner:
         }
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """From whole tensors, whatever layout saved them."""
         chosen = self.loss_scale.value.clone()
         for name, part in self._parts().items():
             prefix = f"{name}."
             own = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-            part.load_state_dict(own)
+            if own:
+                part.load_state_dict(own)
         if not self.loss_scale.dynamic:
             self.loss_scale.value.copy_(chosen)
 
     def _parts(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer, "loss_scale": self.loss_scale, "codistiller": self.co}
+        parts = {"optimizer": self.optimizer, "loss_scale": self.loss_scale, "codistiller": self.co}
+        return parts | ({"diloco": self.outer} if self.outer else {})

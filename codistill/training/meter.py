@@ -6,14 +6,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from codistill.training.learner import StepResult
+from codistill.training.learner import LOSSES, StepResult
 
 
 class Meter:
-    def __init__(self, device: torch.device, has_nsp: bool, distillation_weight: float) -> None:
-        self.has_nsp, self.weight = has_nsp, distillation_weight
-        # Since the last row: the three losses, and the steps in which they were finite.
-        self.window = torch.zeros(4, dtype=torch.float64, device=device)
+    def __init__(self, device: torch.device, weights: Mapping[str, float]) -> None:
+        """`weights` names the losses to report, and gives their factors in the total."""
+        self.weights = weights
+        # Since the last row: the losses, and the steps in which they were finite.
+        self.window = torch.zeros(len(LOSSES) + 1, dtype=torch.float64, device=device)
         # Since the run began: tokens, bytes sent and steps skipped.
         self.totals = torch.zeros(3, dtype=torch.float64, device=device)
         self._start_clock(elapsed=0.0)
@@ -27,23 +28,21 @@ class Meter:
         return time.monotonic() - self.origin
 
     def add(self, result: StepResult) -> None:
-        losses = torch.stack((*result[:3], torch.ones_like(result.mlm_loss)))
+        losses = torch.cat((result.losses, result.losses.new_ones(1)))
         self.window += torch.where(losses.isfinite().all(), losses, 0)
-        self.totals += torch.stack([value.double() for value in result[3:]])
+        self.totals += torch.stack([value.double() for value in result[1:]])
 
     def row(self) -> dict[str, float]:
         """Means since the last row. This waits for the device."""
-        mlm, nsp, distillation = (self.window[:3] / self.window[3]).tolist()
+        means = dict(zip(LOSSES, (self.window[:-1] / self.window[-1]).tolist(), strict=True))
         tokens, sent, skipped = self.totals.tolist()
         self.window.zero_()
         elapsed = self.elapsed
         speed = (tokens - self.last_tokens) / (elapsed - self.last_time)
         self.last_time, self.last_tokens = elapsed, tokens
         return {
-            "loss": mlm + nsp + self.weight * distillation,
-            "mlm_loss": mlm,
-            **({"nsp_loss": nsp} if self.has_nsp else {}),
-            "distillation_loss": distillation,
+            "loss": sum(weight * means[name] for name, weight in self.weights.items()),
+            **{name: means[name] for name in self.weights},
             "tokens_per_second": speed,
             "elapsed_seconds": elapsed,
             "cross_team_bytes": int(sent),
@@ -55,6 +54,7 @@ class Meter:
         return {"meter.window": self.window, "meter.totals": self.totals, "meter.elapsed": elapsed}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self.window.copy_(state["meter.window"])
+        saved = state["meter.window"]  # It may hold only the first few of the losses.
+        self.window[: len(saved) - 1], self.window[-1] = saved[:-1], saved[-1]
         self.totals.copy_(state["meter.totals"])
         self._start_clock(float(state["meter.elapsed"]))

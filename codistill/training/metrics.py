@@ -22,6 +22,8 @@ _SHOWN = {
     "mlm_loss": "mlm {:.3f}",
     "nsp_loss": "nsp {:.3f}",
     "distillation_loss": "distillation {:.3f}",
+    "peers_in_use": "{} peer(s)",
+    "peer_age": "{} steps old",
     "learning_rate": "lr {:.2e}",
     "tokens_per_second": "{:,.0f} tokens/s",
     "eval_mlm_loss": "held-out mlm {:.3f}",
@@ -63,7 +65,7 @@ def _on_a_screen() -> bool:
 
 
 class MetricsLog(ExitStack):
-    """Held by the leader of each team. On a terminal, team 0's also draws the progress bar."""
+    """Held by the leader of each team. On a terminal, the first also draws the progress bar."""
 
     def __init__(self, options: TrainOptions, team: int, step: int, last_step: int) -> None:
         super().__init__()
@@ -85,7 +87,7 @@ class MetricsLog(ExitStack):
                 unit="step",
                 file=sys.stdout,
                 dynamic_ncols=True,
-                disable=not self.terminal or team > 0,
+                disable=not self.terminal or team > options.job_teams[0],
             )
         )
         self.previous: tuple[int, float] | None = None

@@ -4,24 +4,38 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
 
 from codistill.errors import InputError
+from codistill.sharding import local, part_of, sharded_like
 from codistill.training.lamb import Lamb
+from codistill.training.norms import Norms, ShardedNorms
 from codistill.training.options import TrainOptions
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    """LAMB or AdamW, ours or apex's, behind one interface and one saved form."""
+    """LAMB or AdamW, ours or apex's, behind one interface and one saved form.
 
-    def __init__(self, model: nn.Module, options: TrainOptions) -> None:
-        self.weights = dict(model.named_parameters())
+    Of a weight that is sharded over the `team`, the inner optimizer sees only this rank's part.
+    """
+
+    def __init__(
+        self, weights: Mapping[str, Tensor], options: TrainOptions, team: ProcessGroup | None = None
+    ) -> None:
+        self.weights = weights
+        self.parts = {n: local(w.data) if isinstance(w, DTensor) else w for n, w in weights.items()}
+        self.sharded = [name for name in weights if isinstance(weights[name], DTensor)]
+        self.norms = Norms()
+        if self.sharded and team:
+            self.norms = ShardedNorms({self.parts[name]: weights[name] for name in weights}, team)
         self.max_norm = options.max_grad_norm
         self.apex = options.apex
-        matrices = [weight for weight in self.weights.values() if weight.ndim > 1]
-        vectors = [weight for weight in self.weights.values() if weight.ndim == 1]
+        matrices = [weight for weight in self.parts.values() if weight.ndim > 1]
+        vectors = [weight for weight in self.parts.values() if weight.ndim == 1]
         groups = [
             {"params": matrices, "weight_decay": options.weight_decay_rate},
             {"params": vectors, "weight_decay": 0.0},  # Biases and LayerNorm.
@@ -34,15 +48,20 @@ class Optimizer:
         elif self.apex:
             self.inner = import_apex().FusedAdam(groups, eps=1e-8, adam_w_mode=True, **common)
         elif options.optimizer == "lamb":
-            self.inner = Lamb(groups, **common)
+            self.inner = Lamb(groups, norms=self.norms, **common)
         else:
             self.inner = torch.optim.AdamW(groups, eps=1e-8, fused=True, **common)
 
     @torch.no_grad()
     def step(self, rate: float, loss_scale: Tensor) -> Tensor:
         """Apply and clear the gradients. Returns whether they were not finite, and so unused."""
-        gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        norm = _total_norm(gradients)
+        for name in self.sharded:  # FSDP may move a part when it first runs.
+            weight, part = self.weights[name], self.parts[name]
+            assert weight.grad is not None
+            part.data, part.grad, weight.grad = local(weight.data), local(weight.grad), None
+        moved = [part for part in self.parts.values() if part.grad is not None]
+        gradients: list[Any] = [part.grad for part in moved]
+        norm = self.norms.whole(_norms(gradients), moved).norm()
         skipped = ~norm.isfinite()
         divisor = torch.maximum(loss_scale, norm / self.max_norm) if self.max_norm else loss_scale
         for group in self.inner.param_groups:
@@ -59,29 +78,33 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The count of updates, and each parameter's moments under its own name."""
-        states = {name: self.inner.state.get(weight) for name, weight in self.weights.items()}
+        states = {name: self.inner.state.get(part) for name, part in self.parts.items()}
         if not all(states.values()):
             return {}
         counter = self.inner.param_groups[0] if self.apex else next(iter(states.values()))
-        moments = {f"{key}.{name}": states[name][key] for name in states for key in _MOMENTS}
+        moments = {
+            f"{key}.{name}": sharded_like(states[name][key], self.weights[name])
+            for name in states
+            for key in _MOMENTS
+        }
         return {"step": torch.as_tensor(counter["step"], dtype=torch.float32)} | moments
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        if not state:
-            return
         for name, weight in self.weights.items():
-            own = {key: state[f"{key}.{name}"] for key in _MOMENTS} | {"step": state["step"]}
-            self.inner.state[weight] = {k: v.to(weight.device, copy=True) for k, v in own.items()}
+            if f"{_MOMENTS[0]}.{name}" in state:
+                own = {k: local(part_of(state[f"{k}.{name}"], weight)).clone() for k in _MOMENTS}
+                own["step"] = state["step"].to(weight.device, copy=True)
+                self.inner.state[self.parts[name]] = own
         if self.apex:  # apex counts in the group, not in each parameter's state.
             for group in self.inner.param_groups:
                 group["step"] = int(state["step"])
 
 
-def _total_norm(tensors: list[Tensor]) -> Tensor:
+def _norms(tensors: list[Tensor]) -> Tensor:
     if not tensors[0].is_cpu:
-        return nn.utils.get_total_norm(tensors)
+        return torch.stack(torch._foreach_norm(tensors))
     # BLAS does this several times faster than torch's CPU norm.
-    return torch.stack([t.view(-1).dot(t.view(-1)) for t in tensors]).sum().sqrt()
+    return torch.stack([t.view(-1).dot(t.view(-1)) for t in tensors]).sqrt()
 
 
 def import_apex() -> Any:

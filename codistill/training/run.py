@@ -29,9 +29,10 @@ def run_rank(options: TrainOptions) -> None:
         monitor.waiting_for("the other ranks to start")
         _check_same("option", {f"--{k}": v for k, v in options.as_json().items() if k != "seed"})
         options = dataclasses.replace(options, seed=gather(options.seed)[0])
-        teams = split(options.team_count, timeout=timeout)
+        shards = options.tensor_parallel_size
+        teams = split(len(options.job_teams), timeout=timeout, tensor_parallel_size=shards)
         if first:
-            stack.enter_context(locked(options.output_dir))
+            stack.enter_context(locked(options))
         _check_shared(options, member)
 
         monitor.waiting_for("the shards and snapshots to be checked")
@@ -89,7 +90,7 @@ def _check_shared(options: TrainOptions, member: Member) -> None:
 
 def _agree(plan: Plan, member: Member) -> Plan:
     """Nodes may differ in their files and in their hardware."""
-    _check_same("model", plan.settings["model"])
+    _check_same("model", plan.settings["model"] | {"models": plan.settings["models"]})
     notes = plan.notes + member.notes(plan.team_size)
     precisions = set(gather(plan.precision))
     precision = plan.precision if len(precisions) == 1 else "fp32"

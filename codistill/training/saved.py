@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from codistill.bert.base import Bert
-from codistill.bert.config import BertConfig, parse_config
+from codistill.bert.config import BertConfig
 from codistill.bert.model import skeleton
 from codistill.bert.pretrained import download, match_weights, read_folder
 from codistill.data.vocabulary import Vocabulary, find_vocabulary
@@ -63,6 +63,8 @@ def open_model(
         return SavedModel(source, *read_folder(path), find_vocabulary(path))
 
     def saved_team(snapshot: Snapshot) -> int:
+        if team == snapshot.settings.get("team_index"):
+            return 0
         if team >= snapshot.num_teams and not any_team:
             raise InputError(f"--team {team}: {source} has teams 0 to {snapshot.num_teams - 1}")
         return team % snapshot.num_teams
@@ -75,7 +77,7 @@ def open_model(
         )
     return SavedModel(
         str(snapshot.folder),
-        parse_config(snapshot.settings["model"], str(snapshot.folder)),
+        snapshot.config(saved_team(snapshot)),
         snapshot.read(saved_team(snapshot), "model"),
         find_vocabulary(snapshot.folder),
     )

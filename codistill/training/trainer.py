@@ -3,23 +3,23 @@
 from contextlib import ExitStack, closing
 
 import torch
+import torch.distributed as dist
 
-from codistill import Teams
-from codistill.bert.base import Bert
-from codistill.bert.model import build_model
+from codistill import Teams, flat_dist_call
 from codistill.errors import InputError
 from codistill.seeds import derive_seed
 from codistill.training.evaluation import evaluate
 from codistill.training.feed import feed
 from codistill.training.job.monitor import Monitor
+from codistill.training.layout import Layout
 from codistill.training.learner import Learner
 from codistill.training.meter import Meter
 from codistill.training.metrics import MetricsLog
+from codistill.training.partners import Partners
 from codistill.training.plan import Plan
-from codistill.training.saved import open_model
 from codistill.training.schedule import Schedule
 from codistill.training.snapshots.format import Position
-from codistill.training.snapshots.writer import SnapshotWriter
+from codistill.training.snapshots.writer import Part, SnapshotWriter, lend_shards
 
 
 class Trainer(ExitStack):
@@ -27,19 +27,19 @@ class Trainer(ExitStack):
         super().__init__()
         self.plan, self.teams, self.monitor = plan, teams, monitor
         self.options = options = plan.options
+        self.team = options.job_teams[teams.team]
         self.at = plan.start.position
         self.saved_step = self.at.step
         self.schedule = Schedule.from_options(options)
-        model = _starting_model(plan, teams.team).to(device)
-        self.learner = Learner(model, teams, options, plan.precision)
-        self.meter = Meter(device, "nsp" in model.heads, options.distillation_weight)
+        self.layout = Layout(teams, device, options.fsdp)
+        self.learner = self._make_learner()
+        self.meter = Meter(device, self.learner.loss_weights)
         self._restore()
-        batches = feed(plan, teams, self.learner.co.shares_batches, device)
-        self.batches = self.enter_context(closing(batches))
+        self.meals = self.enter_context(closing(feed(plan, self.team, teams.team_rank, device)))
         self.log: MetricsLog | None = None
         self.writer: SnapshotWriter | None = None
         if teams.team_rank == 0:
-            log = MetricsLog(options, teams.team, self.at.step, plan.last_step)
+            log = MetricsLog(options, self.team, self.at.step, plan.last_step)
             self.log = self.enter_context(log)
             self.writer = SnapshotWriter(plan, teams.team, monitor.new_store())
 
@@ -52,7 +52,7 @@ class Trainer(ExitStack):
             if self._due(options.max_skipped_steps) or self._due(options.num_steps_per_checkpoint):
                 self._stop_if_diverged()
             if self._due(options.log_freq):
-                self._record(self.meter.row() | {"learning_rate": rate})
+                self._record(self.meter.row() | self.learner.co.report() | {"learning_rate": rate})
             if self._due(options.eval_steps) and self.plan.held_out:
                 self._record(self._evaluate())
             if self._due(options.num_steps_per_checkpoint):
@@ -70,11 +70,11 @@ class Trainer(ExitStack):
     def _step(self, rate: float) -> None:
         at, teams = self.at, self.teams
         self.monitor.waiting_for("its batch from the shards")
-        batches = next(self.batches)
+        batches, upcoming = next(self.meals)
         self.monitor.waiting_for(self._step_needs())
         # Dropout is a function of the step, as the data is. So there is no generator to save.
-        torch.manual_seed(derive_seed(at.seed, "dropout", teams.team, teams.team_rank, at.step))
-        self.meter.add(self.learner.step(batches, rate))
+        torch.manual_seed(derive_seed(at.seed, "dropout", self.team, teams.team_rank, at.step))
+        self.meter.add(self.learner.step(batches, rate, upcoming))
         self.at = at.advanced(self.options.train_batch_size)
         if self.log and self.writer:
             self.log.tick()
@@ -85,7 +85,8 @@ class Trainer(ExitStack):
         if self.teams.team_size > 1:
             needs.append("its team's gradients")
         options = self.options
-        if options.online_distillation != "none" and self.at.step + 1 >= options.burnin_steps:
+        distils = options.online_distillation != "none" and self.at.step + 1 >= options.burnin_steps
+        if self.teams.num_teams > 1 and (distils or options.diloco_steps):
             needs.append("the exchange with the other teams")
         return " or ".join(reversed(needs))
 
@@ -95,8 +96,13 @@ class Trainer(ExitStack):
 
     def _evaluate(self) -> dict[str, float]:
         self.monitor.waiting_for("its team's evaluation")
-        share = self.plan.held_out[self.teams.team_rank :: self.teams.team_size]
-        return evaluate(self.learner.model, share, self.plan.precision, self.teams.dp_group)
+        batches, teams = self.plan.held_out, self.teams
+        share = batches[teams.team_rank :: teams.team_size]
+        fillers = [None] * (len(batches[:: teams.team_size]) - len(share)) * self.layout.sharded
+        model, precision = self.learner.model, self.plan.precision
+        results = evaluate(model, [*share, *fillers], precision, teams.team_group)
+        self.learner.replica.reshard()
+        return results
 
     def _stop_if_diverged(self) -> None:
         scale, limit = self.learner.loss_scale, self.options.max_skipped_steps
@@ -105,17 +111,31 @@ class Trainer(ExitStack):
         if skipped >= (limit if scale.dynamic else min(limit, self.plan.last_step)):
             remedy = "use --precision bf16 or fp32, or " * (self.plan.precision == "fp16")
             raise InputError(
-                f"team {self.teams.team}'s loss or gradients were not finite (NaN or inf) for "
+                f"team {self.team}'s loss or gradients were not finite (NaN or inf) for "
                 f"{skipped} steps in a row, up to step {self.at.step}; none of them changed the "
                 f"weights. Check the starting weights and the data, {remedy}lower --learning_rate"
             )
 
     def _save(self) -> None:
-        if self.writer and self.at.step > self.saved_step:
+        if self.at.step > self.saved_step and (self.writer or self.layout.sharded):
             self.monitor.waiting_for("the disk to take the previous snapshot")
             state = self.learner.state_dict() | self.meter.state_dict()
-            self.writer.save(self.at, {"model": self.learner.model.state_dict(), "state": state})
+            part: Part = {"model": self.learner.model.state_dict(), "state": state}
+            if self.writer:
+                self.writer.save(self.at, part)
+            else:
+                lend_shards(part)
         self.saved_step = self.at.step
+
+    def _make_learner(self) -> Learner:
+        plan, start = self.plan, self.plan.start
+        model = plan.models.starting(self.options, start, self.team)
+        if self.teams.team_size > 1:  # Unlike processors may draw unlike weights from one seed.
+            group = self.teams.team_group
+            flat_dist_call(model.parameters(), dist.broadcast, group=group, group_src=0)
+        begun = bool(start.snapshot and start.snapshot.settings.get("diloco_steps"))
+        partners = Partners(self.options, plan.models, diloco_has_begun=begun)
+        return Learner(model, self.layout, self.options, plan.precision, partners)
 
     def _restore(self) -> None:
         start = self.plan.start
@@ -125,16 +145,3 @@ class Trainer(ExitStack):
                 state = {k: v for k, v in state.items() if not k.startswith("codistiller.peer.")}
             self.learner.load_state_dict(state)
             self.meter.load_state_dict(state)
-
-
-def _starting_model(plan: Plan, team: int) -> Bert:
-    start = plan.start
-    torch.manual_seed(derive_seed(start.position.seed, "weights", team))
-    model = build_model(plan.config)
-    if start.snapshot:
-        model.load_state_dict(start.snapshot.read(start.sources[team], "model"))
-    elif plan.options.init_checkpoint:
-        saved = open_model(plan.options.init_checkpoint, team, any_team=True)
-        # The plan has already reported what is missing, which keeps its fresh values.
-        model.load_state_dict(saved.fitted(plan.config, lambda _: None), strict=False)
-    return model

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 from safetensors.torch import load_file
 from torch import Tensor
 
+from codistill.bert.config import BertConfig, parse_config
 from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.errors import InputError
 from codistill.files import read_json, write_json
@@ -82,7 +83,12 @@ class Snapshot:
 
     @property
     def num_teams(self) -> int:
-        return self.settings["num_teams"]
+        """How many it holds. A team that is its own job is the only one in its snapshots."""
+        return 1 if self.settings.get("team_index") is not None else self.settings["num_teams"]
+
+    def config(self, team: int) -> BertConfig:
+        every = self.settings.get("models") if self.num_teams > 1 else None
+        return parse_config(every[team] if every else self.settings["model"], str(self.folder))
 
     @property
     def finished(self) -> bool:

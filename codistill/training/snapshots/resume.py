@@ -5,16 +5,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from codistill.bert.config import BertConfig, parse_config
 from codistill.errors import InputError
+from codistill.flags import fields
 from codistill.training.job.sharing import Share
 from codistill.training.options import TrainOptions
+from codistill.training.options.teams import TeamOptions
 from codistill.training.snapshots.format import Position, Snapshot
 from codistill.training.snapshots.search import candidates, newest_whole
 
 # Phase 2 is there to change the data, the batch and the schedule, but not these.
-_KEPT_ACROSS_PHASES = {"model", "optimizer", "num_teams", "online_distillation"}
+_KEPT_ACROSS_PHASES = {
+    "model",
+    "models",
+    "optimizer",
+    "num_teams",
+    "team_index",
+    "online_distillation",
+}
 # What a team that has trained alone has not used, and so may choose afresh when it gains peers.
-_TEAM_OPTIONS = ("num_teams", "online_distillation", "burnin_steps", "distillation_", "peer_")
+_TEAM_OPTIONS = fields(TeamOptions).keys()
 _ONCE_ONLY = ("resume_step", "resume_teams")
 
 
@@ -23,11 +33,20 @@ class Start:
     position: Position
     snapshot: Snapshot | None = None
     sources: tuple[int, ...] = ()
-    """For each team, the saved team whose part it takes."""
+    """For each of the job's teams, the saved team whose part it takes."""
 
     @property
     def regrouped(self) -> bool:
         return self.sources != tuple(range(self.snapshot.num_teams if self.snapshot else 0))
+
+    def config_of(self, team: int, options: TrainOptions) -> BertConfig:
+        """As the snapshot has it, also for a team that is another job."""
+        assert self.snapshot is not None
+        if team in options.job_teams:
+            return self.snapshot.config(self.sources[options.job_teams.index(team)])
+        every = self.snapshot.settings.get("models")
+        values = every[team % len(every)] if every else self.snapshot.settings["model"]
+        return parse_config(values, str(self.snapshot.folder))
 
 
 def find_start(options: TrainOptions, notes: list[str], share: Share) -> Start:
@@ -35,7 +54,7 @@ def find_start(options: TrainOptions, notes: list[str], share: Share) -> Start:
 
     def search(path: Path, step: int | None, teams: str | None) -> Snapshot | None:
         def needed(snapshot: Snapshot) -> list[str]:
-            return snapshot.needed_files(_sources(snapshot, options.team_count, teams))
+            return snapshot.needed_files(_sources(snapshot, len(options.job_teams), teams))
 
         folders = share(lambda _: candidates(path, step), [None])[0]
         if not options.phase2:  # Phase 1's command stays valid after phase 2 has begun.
@@ -50,7 +69,7 @@ def find_start(options: TrainOptions, notes: list[str], share: Share) -> Start:
     source = options.output_dir if has_own else options.resume_from or options.output_dir
     snapshot = search(source, step, teams)
     if snapshot is not None:
-        sources = _sources(snapshot, options.team_count, teams)
+        sources = _sources(snapshot, len(options.job_teams), teams)
         return Start(_position(snapshot, options), snapshot, sources)
     if options.phase2 or options.resume_from or step is not None or teams:
         hint = "run phase 1 first, or name its folder with --resume_from" * options.phase2
@@ -140,9 +159,9 @@ def check_unchanged(start: Start, settings: dict[str, Any], options: TrainOption
     if start.position.phase != start.snapshot.position.phase:
         names &= _KEPT_ACROSS_PHASES
     if before["num_teams"] == 1 < options.team_count:
-        names = {name for name in names if not name.startswith(_TEAM_OPTIONS)}
+        names -= _TEAM_OPTIONS
     if options.resume_teams:
-        names.discard("num_teams")
+        names -= {"num_teams", "models"}
     refuse_changes(before, {n: settings[n] for n in sorted(names)}, options, start.snapshot.folder)
 
 
@@ -161,6 +180,8 @@ def refuse_changes(
 
 
 def _describe(name: str, before: Any, now: Any) -> str:
+    if name == "models":
+        return "the teams' models (--config_file) differ"
     if not isinstance(now, dict):
         return f"--{name} was {before}, now {now}"
     flag = {"model": "--config_file", "data": "--input_file"}[name]

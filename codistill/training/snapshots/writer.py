@@ -18,6 +18,7 @@ from torch.distributed import Store
 from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.errors import InputError
 from codistill.files import atomic, sync
+from codistill.sharding import whole
 from codistill.training.metrics import metrics_path
 from codistill.training.plan import Plan
 from codistill.training.snapshots.format import (
@@ -74,6 +75,7 @@ class SnapshotWriter:
             self.wait()
 
     def _to_host(self, kind: Kind, name: str, tensor: Tensor) -> Tensor:
+        tensor = whole(tensor)
         if (kind, name) not in self._buffers:
             self._buffers[kind, name] = torch.empty(
                 tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda
@@ -94,11 +96,11 @@ class SnapshotWriter:
             for kind, path in paths.items():
                 with atomic(path) as scratch:
                     save_file(dict(part[kind]), scratch)
-            sync(metrics_path(self.run, self.team))
+            sync(metrics_path(self.run, self.plan.options.job_teams[self.team]))
             receipt = {path.name: describe_file(path) for path in paths.values()}
             key = f"snapshot/{position.step}"
             self.store.set(f"{key}/{self.team}", json.dumps(receipt))
-            if self.store.add(key, 1) == self.plan.options.team_count:
+            if self.store.add(key, 1) == len(self.plan.options.job_teams):
                 self._commit(folder, position, key)
         except (OSError, SafetensorError) as error:
             if not (folder / MARKER).exists():
@@ -112,14 +114,21 @@ class SnapshotWriter:
     def _commit(self, folder: Path, position: Position, key: str) -> None:
         plan = self.plan
         files: dict[str, Any] = {}
-        for team in range(plan.options.team_count):
+        for team in range(len(plan.options.job_teams)):
             files |= json.loads(self.store.get(f"{key}/{team}"))
-        if plan.vocabulary:
-            plan.vocabulary.write(folder)
+        if vocabulary := plan.models.vocabulary:
+            vocabulary.write(folder)
             files |= {name: describe_file(folder / name) for name in VOCABULARY_FILES}
         sync(folder.parent)
         Snapshot(folder, position, plan.settings, plan.options.as_json(), files).commit()
         prune(self.run, plan.options.keep_n_most_recent_checkpoints)
+
+
+def lend_shards(part: Part) -> None:
+    """What a team's other ranks do while the leader saves: join each tensor, one at a time."""
+    for tensors in part.values():
+        for tensor in tensors.values():
+            whole(tensor)
 
 
 def prune(run: Path, keep: int) -> None:

@@ -2,47 +2,21 @@
 
 import dataclasses
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from codistill.errors import InputError, did_you_mean
-from codistill.exchange.codistiller import LossName, Mode
 from codistill.flags import fields, option
+from codistill.training.options.files import FileOptions, free
+from codistill.training.options.teams import TeamOptions
 from codistill.training.precision import PrecisionName
-
-# An option that a resumed run may change without asking: it does not alter what is learnt, or
-# it only names a file, whose contents are compared instead.
-free = partial(option, free=True)
 
 UNUSED = ("max_seq_length", "max_predictions_per_seq", "bert_model", "local_rank")
 _FROM_SHARDS = "the shards decide it"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions:
-    input_file: str = free("the shards: a folder, a glob or a zip", section="files")
-    output_dir: Path = free("for metrics and snapshots; every node must see the same folder")
-    config_file: Path | None = free("the model's JSON, or a preset's name", None)
-    recipe: Path | None = free("a TOML file of flags, or a preset's name", None)
-    vocab_file: Path | None = free("the shards' vocab.txt (default: the one beside them)", None)
-    init_checkpoint: str | None = option(
-        "start from these weights: a run, a snapshot, or a Hugging Face folder or name", None
-    )
-
-    online_distillation: Mode = option(
-        "swap weights (original), trade logits (logit), or neither", "none", section="teams"
-    )
-    num_teams: int | None = option("(default: 2 when codistilling, else 1)", None, least=1)
-    burnin_steps: int = option("steps before distillation, counted across phases", 0, least=0)
-    distillation_steps: int = option("steps between weight swaps", 50, least=1)
-    distillation_weight: float = option("the factor on the divergence", 1.0, least=0)
-    distillation_loss: LossName = option(
-        "KL(own || peer), or the forward direction", "kl_divergence"
-    )
-    distillation_temperature: float = option("softens both distributions", 1.0, above=0)
-    peer_dropout: bool = option("run the peer with dropout", False)
-
+class TrainOptions(TeamOptions, FileOptions):
     max_steps: int = option("updates in this phase", 1000, least=1, section="optimisation")
     train_batch_size: int = option("sequences in one update of one team", 32, least=1)
     gradient_accumulation_steps: int = free("micro-batches to cut that into", 1, least=1)
@@ -63,6 +37,8 @@ class TrainOptions:
 
     disable_weight_tying: bool = free("give the decoder its own weights", False, section="model")
     checkpoint_activations: bool = free("recompute layers to save memory", False)
+    tensor_parallel_size: int = free("shard the vocabulary over so many ranks", 1, least=1)
+    fsdp: bool = free("shard parameters and optimizer state over each team", False)
     precision: PrecisionName = option("auto is bf16 where that is faster, else fp32", "auto")
     loss_scale: float = option("a static scale for fp16; 0 is dynamic", 0.0, least=0)
     init_loss_scale: float = free("where the dynamic scale starts", 2.0**20, above=0)
@@ -89,7 +65,7 @@ class TrainOptions:
     phase1_end_step: int | None = free("(default: where phase 1 finished)", None, least=1)
 
     num_ranks: int | None = free(
-        "without torchrun, the processes to start (default: one for each team)",
+        "without torchrun, the processes to start (default: the fewest that will do)",
         None,
         least=1,
         section="the job",
@@ -104,21 +80,23 @@ class TrainOptions:
     local_rank: int | None = free("the launcher's environment decides it", None)
 
     def __post_init__(self) -> None:
-        if self.online_distillation != "none" and self.team_count == 1:
+        self.check_teams()
+        if self.apex and (self.fsdp or self.tensor_parallel_size > 1):
             raise InputError(
-                f"--online_distillation {self.online_distillation} needs --num_teams 2 or more"
+                "--apex takes norms on each rank alone, which is wrong under --fsdp or "
+                "--tensor_parallel_size; leave it out to use the built-in optimizers"
             )
         if self.whole_word_masking and not self.dynamic_masking:
             raise InputError("--whole_word_masking needs --dynamic_masking; or give it to prepare")
         if self.loss_scale and self.precision != "fp16":
             raise InputError("--loss_scale applies only with --precision fp16")
-        known = {*fields(self), "model", "data", "all"}
+        known = {*fields(self), "model", "models", "data", "all"}
         for name in sorted(self.allowed_changes - known):
             raise InputError(f"--allow_changes: unknown option {name}{did_you_mean(name, known)}")
 
     @property
-    def team_count(self) -> int:
-        return self.num_teams or (1 if self.online_distillation == "none" else 2)
+    def fewest_ranks(self) -> int:
+        return len(self.job_teams) * self.tensor_parallel_size
 
     @property
     def phase(self) -> int:
@@ -127,10 +105,12 @@ class TrainOptions:
     @property
     def allowed_changes(self) -> set[str]:
         names = {name.strip(" -") for name in self.allow_changes.split(",")} - {""}
-        return {{"input_file": "data", "config_file": "model"}.get(name, name) for name in names}
+        names = {{"input_file": "data", "config_file": "model"}.get(name, name) for name in names}
+        return names | ({"models"} if "model" in names else set())
 
     def as_json(self) -> dict[str, Any]:
-        values = dataclasses.asdict(self) | {"num_teams": self.team_count}
+        resolved = {"num_teams": self.team_count, "distillation_loss": self.exchange.loss_name}
+        values = dataclasses.asdict(self) | resolved
         used = (item for item in values.items() if item[0] not in UNUSED)
         return {name: str(value) if isinstance(value, Path) else value for name, value in used}
 

@@ -1,0 +1,38 @@
+"""Treating a tensor alike whether it is whole or a DTensor."""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, in the same memory."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Every part, joined. All the ranks that hold one must call this."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def part_of(values: Tensor, like: Tensor) -> Tensor:
+    """Whole `values`, on the device of `like` and cut as it is. Nothing is sent."""
+    if not isinstance(like, DTensor):
+        return values.to(like.device)
+    values = values.to(like.device)
+    return distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def sharded_like(part: Tensor, like: Tensor) -> Tensor:
+    """This rank's `part` of a tensor that is cut as `like` is."""
+    if not isinstance(like, DTensor):
+        return part
+    layout = like.device_mesh, like.placements
+    return DTensor.from_local(part, *layout, shape=like.shape, stride=like.stride())
+
+
+@torch.no_grad()
+def fill(tensor: Tensor, values: Tensor) -> None:
+    """Overwrite this rank's part of `tensor` from `values`, which may be whole."""
+    sharded = isinstance(tensor, DTensor) and not isinstance(values, DTensor)
+    local(tensor).copy_(local(part_of(values, tensor) if sharded else values))

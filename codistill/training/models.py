@@ -1,0 +1,151 @@
+"""Each team's model: its config, its vocabulary and its starting weights."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from codistill.bert.base import Bert
+from codistill.bert.config import BertConfig, read_config
+from codistill.bert.model import build_model
+from codistill.bert.pretrained import match_weights
+from codistill.data.hdf5 import Limits
+from codistill.data.shards import source_folder
+from codistill.data.vocabulary import Vocabulary, find_vocabulary
+from codistill.errors import InputError
+from codistill.recipes import find_preset, listed_paths
+from codistill.seeds import derive_seed
+from codistill.training.options import TrainOptions
+from codistill.training.saved import SavedModel, check_same_vocabulary, open_model
+from codistill.training.snapshots.resume import Start
+
+
+@dataclass(frozen=True)
+class Models:
+    configs: list[BertConfig]
+    """For every team, in this job or not."""
+    vocabulary: Vocabulary | None
+
+    @classmethod
+    def choose(cls, options: TrainOptions, start: Start, notes: list[str]) -> Self:
+        teams = range(options.team_count)
+        initial = [_initial(options, team) for team in teams if start.snapshot is None]
+        vocabulary = _vocabulary(options, next(iter(initial), None), start)
+        if start.snapshot:
+            saved: list[BertConfig | None] = [start.config_of(team, options) for team in teams]
+        else:
+            saved = [each.config if each else None for each in initial]
+        configs = _configs(options, vocabulary, saved)
+        _check_teams_fit(options, configs)
+        for team in options.job_teams if start.snapshot is None else ():
+            if weights := initial[team]:
+                weights.fitted(configs[team], lambda note: notes.extend({note} - set(notes)))
+        if vocabulary and len(vocabulary) < configs[0].vocab_size - 64:
+            notes.append(
+                f"the model's vocab_size is {configs[0].vocab_size} but the vocabulary has only "
+                f"{len(vocabulary)} tokens; leave vocab_size out of the config to match it"
+            )
+        return cls(configs, vocabulary)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.configs[0].vocab_size
+
+    @property
+    def differ(self) -> bool:
+        return len(set(self.configs)) > 1
+
+    def settings(self, options: TrainOptions) -> dict:
+        """The job's first model, and every team's if they differ."""
+        every = [config.to_json() for config in self.configs]
+        for each in every:
+            del each["architectures"]
+        return {"model": every[options.job_teams[0]], "models": every if self.differ else None}
+
+    def check_shapes(self, options: TrainOptions, start: Start) -> None:
+        """A change of model may be allowed, but only one that leaves the parameters as they are."""
+        for team, source in zip(options.job_teams, start.sources, strict=False):
+            if start.snapshot and start.snapshot.config(source) != self.configs[team]:
+                weights, origin = start.snapshot.read(source, "model"), str(start.snapshot.folder)
+                if match_weights(weights, self.configs[team], origin)[0].keys() != weights.keys():
+                    raise InputError(
+                        f"{origin} has other parameters than this model; use a new --output_dir, "
+                        "and --init_checkpoint to take over the weights alone"
+                    )
+
+    def starting(self, options: TrainOptions, start: Start, team: int) -> Bert:
+        torch.manual_seed(derive_seed(start.position.seed, "weights", team))
+        model = build_model(self.configs[team])
+        if start.snapshot:
+            source = start.sources[options.job_teams.index(team)]
+            model.load_state_dict(start.snapshot.read(source, "model"))
+        elif saved := _initial(options, team):
+            # The plan has already reported what is missing, which keeps its fresh values.
+            model.load_state_dict(saved.fitted(model.config, lambda _: None), strict=False)
+        return model
+
+
+def limits_of(*configs: BertConfig) -> Limits:
+    """What all of these models can take."""
+    segments = [config.type_vocab_size for config in configs if hasattr(config, "type_vocab_size")]
+    return Limits(
+        min(config.vocab_size for config in configs),
+        min(config.max_position_embeddings for config in configs),
+        min(segments, default=None),
+    )
+
+
+def _initial(options: TrainOptions, team: int) -> SavedModel | None:
+    if options.init_checkpoint:
+        return open_model(options.init_checkpoint, team, any_team=True)
+    return None
+
+
+def _vocabulary(
+    options: TrainOptions, initial: SavedModel | None, start: Start
+) -> Vocabulary | None:
+    if options.vocab_file:
+        own: Vocabulary | None = Vocabulary.read(options.vocab_file)
+    else:
+        own = find_vocabulary(source_folder(options.input_file))
+    inherited, origin = (initial.vocabulary, initial.origin) if initial else (None, "")
+    if start.snapshot:
+        inherited, origin = find_vocabulary(start.snapshot.folder), str(start.snapshot.folder)
+    check_same_vocabulary(own, options.input_file, inherited, origin)
+    return own or inherited
+
+
+def _configs(
+    options: TrainOptions, vocabulary: Vocabulary | None, saved: list[BertConfig | None]
+) -> list[BertConfig]:
+    configs = list(filter(None, saved))
+    if options.config_file:
+        size = configs[0].vocab_size if configs else len(vocabulary) if vocabulary else None
+        paths = [
+            find_preset(p, ".json", "--config_file") for p in listed_paths(options.config_file)
+        ]
+        if len(paths) not in (1, len(saved)):
+            raise InputError(
+                f"--config_file names {len(paths)} models for {len(saved)} team(s); "
+                "give one, or one for each team"
+            )
+        configs = [read_config(path, size) for path in paths] * (len(saved) // len(paths))
+    elif not configs:
+        raise InputError("give the model's --config_file, or an --init_checkpoint that has one")
+    if options.disable_weight_tying:
+        return [dataclasses.replace(config, tie_word_embeddings=False) for config in configs]
+    return configs
+
+
+def _check_teams_fit(options: TrainOptions, configs: list[BertConfig]) -> None:
+    if len(sizes := {config.vocab_size for config in configs}) > 1:
+        raise InputError(
+            f"the teams' models have vocab_size {' and '.join(map(str, sorted(sizes)))}, but "
+            "they need one vocabulary; leave vocab_size out of each --config_file"
+        )
+    if options.diloco_steps and len(set(configs)) > 1:
+        raise InputError("--diloco_steps averages weights, so every team needs one --config_file")
+    shards, (tokens,) = options.tensor_parallel_size, sizes
+    if -(-tokens // shards) * (shards - 1) >= tokens:
+        raise InputError(f"--tensor_parallel_size {shards} leaves a rank none of {tokens} tokens")
