@@ -8,6 +8,9 @@ import pytest
 from conftest import CONFIGS
 from harness import flags
 from test_loader import foreign_shard
+from test_method import LOGIT, OVERLAP, SWAP, TOP_K
+
+APART = {"exchange_dir": "exchange", "team_index": 0}
 
 
 @pytest.fixture
@@ -41,6 +44,26 @@ def refusal(refused, base_options, run):
         ({"warmup_proportion": 10}, "--warmup_proportion: must be at most 1"),
         ({"max_step": 3}, "unknown argument --max_step; did you mean --max_steps?"),
         ({"loss_scale": 8}, "only with --precision fp16"),
+        (
+            {"logit_payload": "topk"},
+            "--logit_payload applies only with --online_distillation logit",
+        ),
+        (TOP_K | {"distillation_loss": "kl_divergence"}, "probability of every token"),
+        (LOGIT | {"logit_payload_size": 4}, "only with --logit_payload topk or sampled"),
+        (LOGIT | {"peer_dropout": True}, "--peer_dropout applies only with"),
+        (LOGIT | {"swap_precision": "int8"}, "--swap_precision applies only with"),
+        (SWAP | {"swap_delay": 2}, "--swap_delay applies only with --online_distillation overlap"),
+        (OVERLAP | {"swap_delay": 3}, "--swap_delay 3 is longer than --distillation_steps 2"),
+        (LOGIT | APART, "--exchange_dir applies only with"),
+        (OVERLAP | APART, "--swap_delay cannot be kept with --exchange_dir"),
+        (SWAP | APART | {"diloco_steps": 5}, "--diloco_steps waits for every team"),
+        (SWAP | APART | {"team_index": 2}, "--team_index 2 must be less than --num_teams 2"),
+        (SWAP | {"team_index": 0}, "--exchange_dir and --team_index go together"),
+        (SWAP | {"max_staleness": 9}, "--max_staleness applies only with --exchange_dir"),
+        (SWAP | {"config_file": "tiny,mini,base"}, "names 3 models for 2 team(s)"),
+        ({"diloco_steps": 5, "config_file": "tiny,mini"}, "every team needs one --config_file"),
+        ({"tensor_parallel_size": 2, "num_ranks": 3}, "--tensor_parallel_size 2; start 2 or 4"),
+        ({"fsdp": True, "apex": True}, "--apex takes norms on each rank alone"),
         ({"phase2": True}, "run phase 1 first"),
     ],
 )
