@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,18 +53,19 @@ class Work(NamedTuple):
         return Rows(tokens, segments, lengths, labels, rng.integers(0, 2, size))
 
 
-def ours(work: Work, codistilling: bool, precision: str, device: torch.device) -> Step:
-    """The trainer's own step, with clipping. Codistilling, it needs a second rank to swap with."""
-    options = TrainOptions(
-        input_file="",
-        output_dir=Path(),
-        optimizer="adam",
-        online_distillation="original" if codistilling else "none",
-        distillation_steps=1 << 30,
-    )
+def learner_for(work: Work, precision: str, device: torch.device, **flags: Any) -> Learner:
+    options = TrainOptions(input_file="", output_dir=Path(), optimizer="adam", **flags)
     layout = Layout(codistill.split(options.team_count), device)
     partners = Partners(options, Models([work.config] * options.team_count, None))
-    learner = Learner(build_model(work.config), layout, options, precision, partners)
+    return Learner(build_model(work.config), layout, options, precision, partners)
+
+
+def ours(work: Work, codistilling: bool, precision: str, device: torch.device) -> Step:
+    """The trainer's own step, with clipping. Codistilling, it needs a second rank to swap with."""
+    mode = "original" if codistilling else "none"
+    learner = learner_for(
+        work, precision, device, online_distillation=mode, distillation_steps=1 << 30
+    )
 
     def step(rows: Rows) -> None:
         learner.step([Batch.pack(*rows).to(device)], RATE)
