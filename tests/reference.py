@@ -129,10 +129,30 @@ def peer_loss(heads, peers, options):
     return total
 
 
-def codistil(models, batch_of, options):
+def teacher_loss(heads, teacher, rows, options):
+    reverse = options.teacher_loss == "kl_divergence"
+    return options.teacher_weight * sum(
+        divergence(logits, [target], options.teacher_temperature, reverse)
+        for (logits, _), (target, _) in zip(heads, predict(teacher, rows), strict=False)
+    )
+
+
+def last_states(model, rows):
+    """What the decoder reads, at the masked tokens."""
+    seen = []
+    hook = model.get_output_embeddings().register_forward_pre_hook(lambda _, x: seen.append(x[0]))
+    predict(model, rows)
+    hook.remove()
+    return seen[0][torch.tensor(rows.labels >= 0)]
+
+
+def codistil(models, batch_of, options, teacher=None):
     """Train `models` in place, on `batch_of(stream, step)`. Returns each team's losses."""
     mode, burnin = options.online_distillation, options.burnin_steps
     outer = options.diloco_steps and DiLoCo(models, options.diloco_lr, options.diloco_momentum)
+    for model in models if options.hidden_weight else ():
+        widths = teacher.config.hidden_size, model.config.hidden_size
+        model.projection = torch.nn.Parameter(torch.eye(*widths).double())
     optimizers = [Optimizer(model, options.optimizer == "lamb") for model in models]
     losses, landings, stale = [[] for _ in models], {}, None
     for step in range(options.max_steps):
@@ -147,7 +167,13 @@ def codistil(models, batch_of, options):
         for team, model in enumerate(models):
             rows = batch_of("all" if distilling and mode == "logit" else team, step)
             heads = predict(model, rows)
-            loss = sum(F.cross_entropy(logits, labels) for logits, labels in heads)
+            loss = options.task_weight * sum(F.cross_entropy(*head) for head in heads)
+            if teacher:
+                loss = loss + teacher_loss(heads, teacher, rows, options)
+            if options.hidden_weight:
+                states = last_states(model, rows) @ model.projection.T
+                error = F.mse_loss(states, last_states(teacher, rows).detach())
+                loss = loss + options.hidden_weight * error
             if stale:
                 others = stale[team + 1 :] + stale[:team]
                 others = others[:1] if options.topology == "ring" else others

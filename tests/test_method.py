@@ -66,7 +66,11 @@ def assert_close(ours, theirs):
 )
 def test_each_mode_matches_the_equations(train, run, base_options, assets, ranks, config, options):
     files = ",".join(str(assets / f"{name}.json") for name in config.split(","))
-    options = base_options | options | {"config_file": files, "max_steps": 7}
+    assert_follows_the_equations(train, run, ranks, base_options | options | {"config_file": files})
+
+
+def assert_follows_the_equations(train, run, ranks, options, teacher=None):
+    options = options | {"max_steps": 7}
     parsed = parse_options(flags(**options, output_dir=run))
     plan = make_plan(parsed, ranks, torch.device("cpu"))
     job = train(ranks, **options)
@@ -77,7 +81,7 @@ def test_each_mode_matches_the_equations(train, run, base_options, assets, ranks
     ours = [plan.models.starting(parsed, plan.start, team) for team in parsed.job_teams]
     starts = [model.state_dict() for model in ours]
     models = [reference.transformers_model(m.config, m.state_dict()).double() for m in ours]
-    losses = reference.codistil(models, batch_of, parsed)
+    losses = reference.codistil(models, batch_of, parsed, teacher)
     job.succeeds()
     for team, model in enumerate(models):
         assert_close(to_transformers(weights(run, team), ours[team].config), model.state_dict())

@@ -38,7 +38,7 @@ class Batch:
 
         `labels` holds the original token at each masked position, and -1 elsewhere.
         """
-        order = np.argsort(-lengths, kind="stable")
+        order = packing_order(lengths)
         lengths = lengths[order]
         rows, positions = np.nonzero(np.arange(input_ids.shape[1]) < lengths[:, None])
         real = order[rows], positions
@@ -79,6 +79,10 @@ class Batch:
         tensors = {k: v for k, v in vars(self).items() if isinstance(v, Tensor)}
         moved: dict = {name: send(tensor, device) for name, tensor in tensors.items()}
         return dataclasses.replace(self, **moved)
+
+
+def packing_order(lengths: np.ndarray) -> np.ndarray:
+    return np.argsort(-lengths, kind="stable")
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

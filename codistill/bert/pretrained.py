@@ -1,6 +1,5 @@
 """Model weights at rest: matching them to a config, and Hugging Face's folder layout."""
 
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from codistill.bert.config import BertConfig, read_config
 from codistill.bert.model import skeleton
 from codistill.bert.names import from_transformers, to_transformers
+from codistill.bert.pickles import load_pickle
 from codistill.errors import InputError, abridged
 from codistill.files import atomic, read_json, write_json
 
@@ -92,10 +92,8 @@ def read_folder(folder: Path) -> tuple[BertConfig, dict[str, Tensor]]:
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, EOFError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+        return load_file(path) if path.suffix == ".safetensors" else load_pickle(path)
+    except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
 
 

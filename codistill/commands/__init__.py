@@ -10,6 +10,7 @@ from codistill.errors import InputError, did_you_mean, notice
 COMMANDS = {
     "prepare": "turn text into a vocabulary and training shards",
     "train": "pretrain, as one team or several",
+    "cache-teacher": "store a teacher's predictions beside the shards",
     "evaluate": "measure a model on held-out shards",
     "export": "write a folder that transformers loads",
     "inspect": "list a run's snapshots and verify them",
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         if name in ("-h", "--help"):
             print("usage: codistill COMMAND [--help | ...]\n")
-            print("\n".join(f"  {command:13}{about}" for command, about in COMMANDS.items()))
+            print("\n".join(f"  {command:15}{about}" for command, about in COMMANDS.items()))
         elif name == "--version":
             print(__version__)
         elif name in COMMANDS:

@@ -28,10 +28,9 @@ class EvaluateOptions(ModelChoice):
 def run(argv: Sequence[str]) -> None:
     options = parse(EvaluateOptions, argv, "codistill evaluate", __doc__)
     source = options.input_file
-    splits, saved = find_shards(source), options.open()
-    check_same_vocabulary(
-        find_vocabulary(source_folder(source)), source, saved.vocabulary, saved.origin
-    )
+    splits, vocabulary = find_shards(source), find_vocabulary(source_folder(source))
+    saved = options.open(vocabulary)
+    check_same_vocabulary(vocabulary, source, saved.vocabulary, saved.origin)
     if not splits.test:
         notice(f"no shard in {source} has 'test' in its name; using the others")
     batches = held_out_rows(

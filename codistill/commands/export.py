@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codistill.commands.model_choice import ModelChoice
-from codistill.data.vocabulary import Vocabulary
 from codistill.flags import option, parse
 from codistill.training.export import export
 
@@ -13,12 +12,10 @@ from codistill.training.export import export
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(ModelChoice):
     output_dir: Path = option("a new or empty folder")
-    vocab_file: Path | None = option("the vocab.txt, if the run had none", None)
 
 
 def run(argv: Sequence[str]) -> None:
     options = parse(ExportOptions, argv, "codistill export", __doc__)
     saved = options.open()
-    vocabulary = Vocabulary.read(options.vocab_file) if options.vocab_file else saved.vocabulary
-    export(saved, options.output_dir, vocabulary)
+    export(saved, options.output_dir)
     print(f"exported {saved.origin} to {options.output_dir}")

@@ -25,7 +25,7 @@ def run(argv: Sequence[str]) -> None:
         raise InputError("give sentences that contain [MASK], or an --input_file")
     saved = options.open()
     if saved.vocabulary is None:
-        raise InputError(f"{saved.origin} has no vocab.txt; export it with --vocab_file first")
+        raise InputError(f"{saved.origin} has no vocab.txt; give it as --vocab_file")
     model, tokenizer = saved.model(), saved.vocabulary.model_tokenizer()
     for text in options.text:
         print(show_guesses(model, saved.vocabulary, tokenizer.encode(text).ids))

@@ -44,14 +44,18 @@ class Samples(Dataset):
             rows = self.masker.mask(rows, (rows.labels >= 0).sum(1), request.seed, request.first)
         return rows
 
-    def __getitem__(self, request: Request) -> Rows | InputError:
+    def load(self, request: Request) -> Any:
+        """What `prefetch` yields. A subclass may add to the rows."""
+        return self.read(request)
+
+    def __getitem__(self, request: Request) -> Any:
         try:
-            return self.read(request)
+            return self.load(request)
         except InputError as error:
             return error  # Raised in a worker, it would arrive wrapped in a traceback.
 
 
-def prefetch(samples: Samples, requests: Iterable[Request], workers: int) -> Iterator[Rows]:
+def prefetch(samples: Samples, requests: Iterable[Request], workers: int) -> Iterator[Any]:
     """Answer the requests in order, from `workers` processes that read ahead."""
     samples.reader.close()  # HDF5 handles do not survive a fork.
     loader = DataLoader(

@@ -18,7 +18,17 @@ from codistill.errors import InputError
 
 _SPLIT = re.compile(r"training|(?<![a-z])test")
 _HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
-_COMPANION_SUFFIXES = (".txt", ".json", ".jsonl", ".md", ".log", ".md5", ".sha256", ".toml")
+_COMPANION_SUFFIXES = (
+    ".txt",
+    ".json",
+    ".jsonl",
+    ".md",
+    ".log",
+    ".md5",
+    ".sha256",
+    ".toml",
+    ".safetensors",
+)
 
 
 class Shard(NamedTuple):

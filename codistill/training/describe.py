@@ -4,8 +4,10 @@ from codistill.bert.config import BertConfig
 from codistill.bert.model import skeleton
 from codistill.exchange.folder import DEFAULT_STALE_SWAPS
 from codistill.exchange.payloads import default_tokens, row_bytes
+from codistill.training.options import TrainOptions
 from codistill.training.plan import Plan
 from codistill.training.schedule import Schedule
+from codistill.training.teacher.choice import Teacher
 
 
 def describe(plan: Plan, device: str) -> str:
@@ -24,6 +26,7 @@ def describe(plan: Plan, device: str) -> str:
         "global batch": f"{teams * batch:,} sequences: {batch:,} a team, "
         f"as {pieces} × {batch // size // pieces} on each rank",
         "model": "; ".join(map(_model, configs)),
+        **({"teacher": _teacher(plan.teacher, options)} if plan.teacher else {}),
         "weights": _weights(plan),
         "schedule": f"phase {options.phase}, {schedule.steps:,} steps of {options.optimizer}: "
         f"warm-up to {schedule.peak:g} over {schedule.warmup * schedule.steps:,.0f}, "
@@ -45,6 +48,18 @@ def _model(config: BertConfig) -> str:
     return (
         f"{config.model_type}, {config.num_hidden_layers} layers × {config.hidden_size}, "
         f"{config.vocab_size:,} tokens, {parameters / 1e6:.1f}M parameters"
+    )
+
+
+def _teacher(teacher: Teacher, options: TrainOptions) -> str:
+    place = f"on {options.teacher_ranks} rank(s)" if options.teacher_ranks else "on every rank"
+    if cache := teacher.cache:
+        place = f"as {f'its top {cache.top_k}' if cache.top_k else 'states'} in {cache.folder}"
+    how = options.teacher_divergence
+    return (
+        f"{teacher.origin} ({_model(teacher.config)}) in {teacher.precision}, {place}; "
+        f"{'kl_divergence' if how.reverse else 'cross_entropy'} at weight {how.weight:g}, "
+        f"temperature {how.temperature:g}"
     )
 
 
@@ -91,4 +106,6 @@ def _weights(plan: Plan) -> str:
         return f"resuming from {start.snapshot.folder}{taken}"
     if plan.options.init_checkpoint:
         return f"from {plan.options.init_checkpoint}"
+    if plan.options.init_teacher_layers:
+        return f"from the teacher's layers {plan.options.init_teacher_layers}"
     return f"fresh for each team, from seed {start.position.seed}"

@@ -4,19 +4,15 @@ from pathlib import Path
 
 from codistill.bert.config import ModernConfig
 from codistill.bert.pretrained import write_folder
-from codistill.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.data.vocabulary import SPECIAL_TOKENS
 from codistill.errors import InputError, notice
 from codistill.training.saved import SavedModel
 
 
-def export(saved: SavedModel, folder: Path, vocabulary: Vocabulary | None) -> None:
-    config = saved.config
+def export(saved: SavedModel, folder: Path) -> None:
+    config, vocabulary = saved.config, saved.vocabulary
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty; choose another --output_dir")
-    if vocabulary and len(vocabulary) > config.vocab_size:
-        raise InputError(
-            f"--vocab_file has {len(vocabulary)} tokens, but the model has {config.vocab_size}"
-        )
     weights = saved.fitted(config, notice)
     folder.mkdir(parents=True, exist_ok=True)
     modern = isinstance(config, ModernConfig)

@@ -4,18 +4,25 @@ from collections.abc import Generator, Iterator
 from itertools import chain, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from codistill.bert.batch import Batch
+from codistill.bert.batch import Batch, packing_order, send
 from codistill.data.loader import Request, prefetch
+from codistill.data.rows import Rows
 from codistill.seeds import derive_seed
 from codistill.training.plan import Plan
 from codistill.training.snapshots.format import Position
+from codistill.training.teacher.lesson import Lesson
 
 
 class Meal(NamedTuple):
+    """One step's."""
+
     batches: list[Batch]
-    upcoming: Batch | None
+    lessons: list[Lesson]
+    """For each batch, if the teacher is cached."""
+    upcoming: Batch | None = None
     """The first of the next step's."""
 
 
@@ -37,16 +44,21 @@ def request(plan: Plan, at: Position, team: int, team_rank: int) -> Request:
 
 def micro_batches(
     plan: Plan, requests: Iterator[Request], device: torch.device
-) -> Generator[list[Batch], None, None]:
-    for rows in prefetch(plan.samples(), requests, plan.options.num_workers):
-        micro = rows.size // plan.options.gradient_accumulation_steps
-        pieces = (rows.take(slice(first, first + micro)) for first in range(0, rows.size, micro))
-        yield [Batch.pack(*piece).to(device) for piece in pieces]
+) -> Generator[Meal, None, None]:
+    for loaded in prefetch(plan.samples(), requests, plan.options.num_workers):
+        rows, stored = (loaded, None) if isinstance(loaded, Rows) else loaded
+        meal = Meal([], [])
+        for piece in np.split(np.arange(rows.size), plan.options.gradient_accumulation_steps):
+            meal.batches.append(Batch.pack(*rows.take(piece)).to(device))
+            if stored:
+                lesson = stored.take(piece[packing_order(rows.lengths[piece])]).lesson()
+                meal.lessons.append({name: send(values, device) for name, values in lesson.items()})
+        yield meal
 
 
 def feed(
     plan: Plan, team: int, team_rank: int, device: torch.device
 ) -> Generator[Meal, None, None]:
     requests = (request(plan, at, team, team_rank) for at in positions(plan))
-    for batches, following in pairwise(chain(micro_batches(plan, requests, device), [[]])):
-        yield Meal(batches, next(iter(following), None))
+    for meal, following in pairwise(chain(micro_batches(plan, requests, device), [Meal([], [])])):
+        yield meal._replace(upcoming=next(iter(following.batches), None))

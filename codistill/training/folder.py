@@ -57,9 +57,9 @@ def _lock(path: Path, refusal: str) -> Iterator[None]:
         yield
 
 
-def await_file(path: Path) -> bool:
+def await_file(path: Path, patience: float = _SETTLE_SECONDS) -> bool:
     """Whether a file that another rank has just made can be seen from here."""
-    deadline = time.monotonic() + _SETTLE_SECONDS
+    deadline = time.monotonic() + patience
     while path not in path.parent.glob(path.name):  # Listing refreshes what NFS has cached.
         if time.monotonic() > deadline:
             return False

@@ -1,6 +1,6 @@
 """One team's replica, and one step of its training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ from codistill.training.optimizer import Optimizer
 from codistill.training.options import TrainOptions
 from codistill.training.partners import Partners
 from codistill.training.precision import LossScale, autocast
+from codistill.training.teacher.lesson import Lesson
+from codistill.training.teacher.tutor import Tutor
 
 
 class StepResult(NamedTuple):
@@ -31,37 +33,52 @@ class StepResult(NamedTuple):
     skipped: Tensor
 
 
-LOSSES = ("mlm_loss", "nsp_loss", "distillation_loss")
+LOSSES = ("mlm_loss", "nsp_loss", "peer_loss", "teacher_loss", "hidden_loss")
 
 
 class Learner:
     """`model` is whole, and the same on every rank of the team."""
 
     def __init__(
-        self, model: Bert, layout: Layout, options: TrainOptions, precision: str, partners: Partners
+        self,
+        model: Bert,
+        layout: Layout,
+        options: TrainOptions,
+        precision: str,
+        partners: Partners,
+        tutor: Tutor | None = None,
     ) -> None:
         self.model, self.teams, self.precision = layout.place(model), layout.teams, precision
-        self.device, self.partners = layout.device, partners
+        self.device, self.options, self.partners, self.tutor = (
+            layout.device,
+            options,
+            partners,
+            tutor,
+        )
         if self.device.type == "cpu":
             reuse_freed_memory()
             limit_kernel_caches()
         model.checkpoint_activations = options.checkpoint_activations
-        self.replica = Replica(model, layout)
+        extras = dict(tutor.named_parameters("tutor")) if tutor else {}
+        self.replica = Replica(model, layout, list(extras.values()))
         if isinstance(self.replica.module, DistributedDataParallel):
             self._settle_buckets()
         self.co = partners.codistiller(model, layout)
         self.outer = partners.diloco(model, layout.teams)
         self.divergence = options.exchange.divergence
-        self.optimizer = Optimizer(dict(model.named_parameters()), options, self.teams.team_group)
+        weights = dict(model.named_parameters()) | extras
+        self.optimizer = Optimizer(weights, options, self.teams.team_group)
         fp16 = precision == "fp16"
         scale = (options.loss_scale or options.init_loss_scale) if fp16 else 1
         self.loss_scale = LossScale(scale, dynamic=fp16 and not options.loss_scale).to(self.device)
-        self.loss_weights = {f"{head}_loss": 1.0 for head in model.heads}
-        self.loss_weights["distillation_loss"] = options.distillation_weight
         self._bytes_counted = 0
 
     def step(
-        self, batches: Sequence[Batch], rate: float, upcoming: Batch | None = None
+        self,
+        batches: Sequence[Batch],
+        rate: float,
+        upcoming: Batch | None = None,
+        lessons: Iterable[Lesson] = (),
     ) -> StepResult:
         """One update from this rank's micro-batches. The host never waits for the device.
 
@@ -73,10 +90,11 @@ class Learner:
         # accumulation nor the number of ranks changes it. The replica divides by the team's size.
         shares = 1 / counts[:2].clamp(min=1)
         scales = shares * self.loss_scale.value * self.teams.team_size
-        sums = torch.zeros(2, 2, device=self.device)  # [head, term]
+        sums = torch.zeros(2, 4, device=self.device)  # [head, (task, peers, teacher, hidden)]
+        lessons = iter(lessons)
         for index, batch in enumerate(batches, 1):
             with self.replica.micro_batch(last := index == len(batches)):
-                loss = self._loss(batch, scales, sums)
+                loss = self._loss(batch, lessons, scales, sums)
                 if last and upcoming and self.partners.works_ahead:
                     with autocast(self.device, self.precision):
                         self.co.prefetch(upcoming, during=loss)
@@ -92,20 +110,31 @@ class Learner:
         totals = self._team_sum(torch.cat((means[:, 0], means[:, 1:].sum(0), sent)))
         return StepResult(totals[:-1], counts[2], totals[-1], skipped)
 
-    def _loss(self, batch: Batch, scales: Tensor, sums: Tensor) -> Tensor:
+    def _loss(
+        self, batch: Batch, lessons: Iterator[Lesson], scales: Tensor, sums: Tensor
+    ) -> Tensor:
         with autocast(self.device, self.precision):
             outputs = self.replica.module(batch)
             common = {head: outputs[head] for head in self.partners.common_heads}
             peers = self.co.targets(common, batch)
-        totals = []
+        totals, taught, options = [], {}, self.options
+        if self.tutor:
+            lesson, mlm = next(lessons), outputs["mlm"]
+            taught = self.tutor.targets(lesson, mlm.shard)
+            if options.hidden_weight:
+                with autocast(self.device, self.precision):
+                    error = self.tutor.hidden_loss(mlm.shard.own_rows(mlm.hidden), lesson)
+                sums[0, 3] += error.detach()
+                totals.append(error * scales[0] * options.hidden_weight)
         for n, head in enumerate(self.model.heads):
             shard = shard_of(outputs[head])
             terms = [
-                Term.of_labels(shard.all_rows(batch.labels[head])),
+                Term.of_labels(shard.all_rows(batch.labels[head]), options.task_weight),
                 Term(peers.get(head, []), self.divergence),
+                Term(taught.get(head, []), options.teacher_divergence),
             ]
             loss = head_loss(outputs[head], terms, scales[n])
-            sums[n] += loss.sums / shard.size  # Every shard has the sums of all their rows.
+            sums[n, :3] += loss.sums / shard.size  # Every shard has the sums of all their rows.
             totals.append(loss.total)
         return torch.stack(totals).sum()
 
@@ -152,5 +181,11 @@ class Learner:
             self.loss_scale.value.copy_(chosen)
 
     def _parts(self) -> dict[str, Any]:
-        parts = {"optimizer": self.optimizer, "loss_scale": self.loss_scale, "codistiller": self.co}
-        return parts | ({"diloco": self.outer} if self.outer else {})
+        parts: dict[str, Any] = {
+            "optimizer": self.optimizer,
+            "loss_scale": self.loss_scale,
+            "codistiller": self.co,
+        }
+        parts |= {"diloco": self.outer} if self.outer else {}
+        learns = self.tutor is not None and self.tutor.projection is not None
+        return parts | ({"tutor": self.tutor} if learns else {})

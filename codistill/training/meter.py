@@ -1,18 +1,24 @@
 """Adds up steps on the device, and turns them into a training row when one is due."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from codistill.training.learner import LOSSES, StepResult
+from codistill.training.options import TrainOptions
 
 
 class Meter:
-    def __init__(self, device: torch.device, weights: Mapping[str, float]) -> None:
-        """`weights` names the losses to report, and gives their factors in the total."""
-        self.weights = weights
+    def __init__(self, device: torch.device, heads: Sequence[str], options: TrainOptions) -> None:
+        # The losses to report, and their factors in the total.
+        self.weights = {f"{head}_loss": options.task_weight for head in heads}
+        self.weights["peer_loss"] = options.distillation_weight
+        if options.has_teacher:
+            self.weights["teacher_loss"] = options.teacher_divergence.weight
+        if options.hidden_weight:
+            self.weights["hidden_loss"] = options.hidden_weight
         # Since the last row: the losses, and the steps in which they were finite.
         self.window = torch.zeros(len(LOSSES) + 1, dtype=torch.float64, device=device)
         # Since the run began: tokens, bytes sent and steps skipped.
@@ -42,7 +48,8 @@ class Meter:
         self.last_time, self.last_tokens = elapsed, tokens
         return {
             "loss": sum(weight * means[name] for name, weight in self.weights.items()),
-            **{name: means[name] for name in self.weights},
+            **{name: means[name] for name in self.weights if name != "peer_loss"},
+            "distillation_loss": means["peer_loss"] + means["teacher_loss"],
             "tokens_per_second": speed,
             "elapsed_seconds": elapsed,
             "cross_team_bytes": int(sent),

@@ -22,6 +22,7 @@ _SHOWN = {
     "mlm_loss": "mlm {:.3f}",
     "nsp_loss": "nsp {:.3f}",
     "distillation_loss": "distillation {:.3f}",
+    "hidden_loss": "hidden {:.3f}",
     "peers_in_use": "{} peer(s)",
     "peer_age": "{} steps old",
     "learning_rate": "lr {:.2e}",

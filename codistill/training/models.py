@@ -1,6 +1,7 @@
 """Each team's model: its config, its vocabulary and its starting weights."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,17 +9,18 @@ import torch
 
 from codistill.bert.base import Bert
 from codistill.bert.config import BertConfig, read_config
-from codistill.bert.model import build_model
+from codistill.bert.model import build_model, skeleton
+from codistill.bert.older.names import MOST_PADDING
 from codistill.bert.pretrained import match_weights
 from codistill.data.hdf5 import Limits
-from codistill.data.shards import source_folder
 from codistill.data.vocabulary import Vocabulary, find_vocabulary
 from codistill.errors import InputError
 from codistill.recipes import find_preset, listed_paths
 from codistill.seeds import derive_seed
 from codistill.training.options import TrainOptions
-from codistill.training.saved import SavedModel, check_same_vocabulary, open_model
+from codistill.training.saved import Given, SavedModel, check_same_vocabulary, open_model
 from codistill.training.snapshots.resume import Start
+from codistill.training.teacher.choice import Teacher, open_teacher
 
 
 @dataclass(frozen=True)
@@ -28,20 +30,31 @@ class Models:
     vocabulary: Vocabulary | None
 
     @classmethod
-    def choose(cls, options: TrainOptions, start: Start, notes: list[str]) -> Self:
+    def choose(
+        cls, options: TrainOptions, start: Start, teacher: Teacher | None, notes: list[str]
+    ) -> Self:
         teams = range(options.team_count)
         initial = [_initial(options, team) for team in teams if start.snapshot is None]
         vocabulary = _vocabulary(options, next(iter(initial), None), start)
+        size = len(vocabulary) if vocabulary else None
+        if teacher:
+            teacher.check_vocabulary(vocabulary, options.input_file)
+            vocabulary, size = vocabulary or teacher.vocabulary, teacher.config.vocab_size
         if start.snapshot:
             saved: list[BertConfig | None] = [start.config_of(team, options) for team in teams]
         else:
             saved = [each.config if each else None for each in initial]
-        configs = _configs(options, vocabulary, saved)
+        configs = _configs(options, size, saved)
         _check_teams_fit(options, configs)
+        if teacher and configs[0].vocab_size != size:
+            raise InputError(
+                f"the student's vocab_size is {configs[0].vocab_size} but the teacher's is {size}; "
+                "leave vocab_size out of --config_file"
+            )
         for team in options.job_teams if start.snapshot is None else ():
             if weights := initial[team]:
                 weights.fitted(configs[team], lambda note: notes.extend({note} - set(notes)))
-        if vocabulary and len(vocabulary) < configs[0].vocab_size - 64:
+        if vocabulary and len(vocabulary) < configs[0].vocab_size - MOST_PADDING:
             notes.append(
                 f"the model's vocab_size is {configs[0].vocab_size} but the vocabulary has only "
                 f"{len(vocabulary)} tokens; leave vocab_size out of the config to match it"
@@ -98,17 +111,34 @@ def limits_of(*configs: BertConfig) -> Limits:
 
 def _initial(options: TrainOptions, team: int) -> SavedModel | None:
     if options.init_checkpoint:
-        return open_model(options.init_checkpoint, team, any_team=True)
+        files = listed_paths(options.config_file) if options.config_file else []
+        given = Given(files[team % len(files)] if files else None, options.read_vocabulary())
+        return open_model(options.init_checkpoint, team, any_team=True, given=given)
+    if options.teacher and options.init_teacher_layers:
+        return _layers_of(open_teacher(options.teacher, options), options.init_teacher_layers)
     return None
+
+
+def _layers_of(teacher: SavedModel, listed: str) -> SavedModel:
+    """The teacher with only these layers, in this order."""
+    depth, words = teacher.config.num_hidden_layers, [word.strip() for word in listed.split(",")]
+    if not set(words) <= set(map(str, range(depth))):
+        raise InputError(f"--init_teacher_layers {listed} must list layers from 0 to {depth - 1}")
+    config = dataclasses.replace(teacher.config, num_hidden_layers=len(words))
+    weights = {}
+    for name, blank in skeleton(config).state_dict().items():
+        source = re.sub(r"(?<=^layers\.)\d+", lambda layer: words[int(layer[0])], name)
+        if source in teacher.weights:
+            weights[name] = teacher.weights[source]
+        elif source != name:  # The modern encoder's layer 0 has no norm before its attention.
+            weights[name] = torch.full(blank.shape, float(name.endswith("weight")))
+    return SavedModel(f"layers {listed} of {teacher.origin}", config, weights, teacher.vocabulary)
 
 
 def _vocabulary(
     options: TrainOptions, initial: SavedModel | None, start: Start
 ) -> Vocabulary | None:
-    if options.vocab_file:
-        own: Vocabulary | None = Vocabulary.read(options.vocab_file)
-    else:
-        own = find_vocabulary(source_folder(options.input_file))
+    own = options.read_vocabulary()
     inherited, origin = (initial.vocabulary, initial.origin) if initial else (None, "")
     if start.snapshot:
         inherited, origin = find_vocabulary(start.snapshot.folder), str(start.snapshot.folder)
@@ -117,11 +147,11 @@ def _vocabulary(
 
 
 def _configs(
-    options: TrainOptions, vocabulary: Vocabulary | None, saved: list[BertConfig | None]
+    options: TrainOptions, size: int | None, saved: list[BertConfig | None]
 ) -> list[BertConfig]:
     configs = list(filter(None, saved))
     if options.config_file:
-        size = configs[0].vocab_size if configs else len(vocabulary) if vocabulary else None
+        size = configs[0].vocab_size if configs else size
         paths = [
             find_preset(p, ".json", "--config_file") for p in listed_paths(options.config_file)
         ]

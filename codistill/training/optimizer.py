@@ -91,10 +91,12 @@ class Optimizer:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         for name, weight in self.weights.items():
-            if f"{_MOMENTS[0]}.{name}" in state:
-                own = {k: local(part_of(state[f"{k}.{name}"], weight)).clone() for k in _MOMENTS}
-                own["step"] = state["step"].to(weight.device, copy=True)
-                self.inner.state[self.parts[name]] = own
+            part = self.parts[name]
+            own = self.inner.state[part] = {key: torch.zeros_like(part) for key in _MOMENTS}
+            for key in _MOMENTS:
+                if f"{key}.{name}" in state:  # A teacher's projection may be new.
+                    own[key].copy_(local(part_of(state[f"{key}.{name}"], weight)))
+            own["step"] = state["step"].to(weight.device, copy=True)
         if self.apex:  # apex counts in the group, not in each parameter's state.
             for group in self.inner.param_groups:
                 group["step"] = int(state["step"])

@@ -12,7 +12,6 @@ from codistill.data.masking import Masker
 from codistill.data.rows import Rows
 from codistill.data.shards import Reader, Shard, Summary, find_shards
 from codistill.errors import InputError
-from codistill.teams import ranks_per_team
 from codistill.training.evaluation import held_out_rows
 from codistill.training.folder import check_folder
 from codistill.training.job.sharing import Share, alone
@@ -22,6 +21,8 @@ from codistill.training.optimizer import import_apex
 from codistill.training.options import UNUSED, TrainOptions
 from codistill.training.precision import choose_precision
 from codistill.training.snapshots.resume import Start, check_unchanged, find_start
+from codistill.training.teacher.cache import CachedSamples
+from codistill.training.teacher.choice import Teacher
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Plan:
     options: TrainOptions
     team_size: int
     models: Models
+    teacher: Teacher | None
     limits: Limits
     precision: str
     shards: list[Shard]
@@ -58,9 +60,12 @@ class Plan:
             "shards": len(self.shards),
             "checksum": zlib.crc32(repr([tuple(each) for each in self.summaries]).encode()),
         }
-        return self.options.settings() | self.models.settings(self.options) | {"data": data}
+        inputs = {"data": data, "teacher": self.teacher and self.teacher.setting}
+        return self.options.settings() | self.models.settings(self.options) | inputs
 
     def samples(self) -> Samples:
+        if self.teacher and self.teacher.cache:
+            return CachedSamples(self.shards, self.limits, self.teacher.cache)
         rows = [summary.rows for summary in self.summaries]
         return Samples(self.shards, rows, self.limits, self.masker)
 
@@ -70,7 +75,7 @@ def make_plan(
 ) -> Plan:
     """Read, and never write. With `share`, every rank calls this and they divide the reading."""
     notes = [f"--{name} has no effect" for name in UNUSED if getattr(options, name) is not None]
-    team_size = ranks_per_team(world_size, len(options.job_teams), options.tensor_parallel_size)
+    team_size = options.team_size(world_size)
     micro_batch = _micro_batch(options, team_size)
     if options.apex:
         import_apex()
@@ -79,8 +84,12 @@ def make_plan(
     splits = share(find_shards, [options.input_file])[0]
     start = find_start(options, notes, share)
 
-    models = Models.choose(options, start, notes)
-    vocabulary, limits = models.vocabulary, limits_of(*models.configs)
+    teacher = None
+    if options.has_teacher:
+        teacher = share(lambda _: Teacher.choose(options, device), [None])[0]
+    models = Models.choose(options, start, teacher, notes)
+    vocabulary = models.vocabulary
+    limits = limits_of(*models.configs, *([teacher.config] if teacher else []))
 
     with closing(Reader(splits.training, limits)) as reader:
         summaries = share(reader.summary, range(len(splits.training)))
@@ -91,6 +100,11 @@ def make_plan(
                 "training shards have 'training' in their names"
             )
         masker = _masker(options, models, reader, filled[0])
+        if teacher:
+            teacher.check_rows(reader.block(filled[0], 0), options.input_file)
+        if teacher and (cache := teacher.cache):
+            share(lambda _: cache.check_covers(summaries, options.input_file), [None])
+            cache.read(filled[0], 0, reader.block(filled[0], 0))
     if vocabulary and len(vocabulary) > models.vocab_size:
         raise InputError(
             f"the vocabulary has {len(vocabulary)} tokens, more than the model's vocab_size of "
@@ -102,6 +116,7 @@ def make_plan(
         options=options,
         team_size=team_size,
         models=models,
+        teacher=teacher,
         limits=limits,
         precision=choose_precision(options.precision, device, narrowest),
         shards=splits.training,

@@ -1,12 +1,13 @@
 """A rank's life: join the job, agree on a plan, and train."""
 
 import dataclasses
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
-from codistill import split
 from codistill.errors import InputError, abridged
+from codistill.teams import split_first
 from codistill.training.describe import describe
 from codistill.training.folder import await_file, claim, locked
 from codistill.training.job.monitor import Monitor
@@ -15,6 +16,7 @@ from codistill.training.job.sharing import among_ranks, barrier, gather
 from codistill.training.options import TrainOptions
 from codistill.training.plan import Plan, make_plan
 from codistill.training.snapshots.format import snapshot_folder
+from codistill.training.teacher.pipeline import TeacherRank
 from codistill.training.trainer import Trainer
 
 # The monitor should time out first: its message says what every rank was waiting for.
@@ -29,8 +31,8 @@ def run_rank(options: TrainOptions) -> None:
         monitor.waiting_for("the other ranks to start")
         _check_same("option", {f"--{k}": v for k, v in options.as_json().items() if k != "seed"})
         options = dataclasses.replace(options, seed=gather(options.seed)[0])
-        shards = options.tensor_parallel_size
-        teams = split(len(options.job_teams), timeout=timeout, tensor_parallel_size=shards)
+        students = options.team_size(member.world_size) * len(options.job_teams)
+        teams = split_first(students, len(options.job_teams), options.tensor_parallel_size, timeout)
         if first:
             stack.enter_context(locked(options))
         _check_shared(options, member)
@@ -48,13 +50,16 @@ def run_rank(options: TrainOptions) -> None:
         barrier()
 
         monitor.waiting_for("the models to be built")
-        trainer = stack.enter_context(Trainer(plan, teams, member.device, monitor))
+        if teams is None:
+            work: Callable[[], Any] = TeacherRank(plan, member.device, monitor).serve
+        else:
+            work = stack.enter_context(Trainer(plan, teams, member.device, monitor)).train
         monitor.begin_training(teams, start.step)
         barrier()
-        end = trainer.train()
+        end = work()
         monitor.waiting_for("the other teams to finish")
         barrier()
-        trainer.close()
+        stack.close()
         if first:
             saved = snapshot_folder(options.output_dir, end.step)
             more = "; the same command goes on from there" * (end.step < plan.last_step)

@@ -1,18 +1,24 @@
 """Opening a trained model, wherever it is kept."""
 
+import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from codistill.bert.base import Bert
-from codistill.bert.config import BertConfig
+from codistill.bert.config import BertConfig, read_config
 from codistill.bert.model import skeleton
+from codistill.bert.older.checkpoint import Checkpoint, checkpoint_files
+from codistill.bert.older.names import MOST_PADDING, from_older, vocabulary_rows
+from codistill.bert.older.tensorflow import find_prefix, read_tensorflow
 from codistill.bert.pretrained import download, match_weights, read_folder
 from codistill.data.vocabulary import Vocabulary, find_vocabulary
 from codistill.errors import InputError, abridged, notice
+from codistill.recipes import find_preset
 from codistill.training.snapshots.format import Snapshot
 from codistill.training.snapshots.search import candidates, newest_whole
 
@@ -46,21 +52,60 @@ class SavedModel:
         return model.eval()
 
 
+@dataclass(frozen=True)
+class Given:
+    """What the user supplies for an older trainer's checkpoint, which holds only weights."""
+
+    config_file: Path | None = None
+    vocabulary: Vocabulary | None = None
+    flag: str = "--config_file"
+    untied: bool = False
+
+    def config(self, origin: Path, weights: Mapping[str, Tensor]) -> BertConfig:
+        if self.config_file is None:
+            raise InputError(f"{origin} holds no config; give its JSON as {self.flag}")
+        size = vocabulary_rows(weights)
+        if size and self.vocabulary and 0 <= size - len(self.vocabulary) <= MOST_PADDING:
+            size = len(self.vocabulary)
+        config = read_config(find_preset(self.config_file, ".json", self.flag), size)
+        return dataclasses.replace(config, tie_word_embeddings=False) if self.untied else config
+
+    def model(self, path: Path) -> SavedModel:
+        prefix = find_prefix(path)
+        weights = read_tensorflow(prefix) if prefix else Checkpoint(path).weights()
+        config = self.config(path, weights)
+        ours = from_older(weights, config)
+        words, decoder = ours.get("words.weight"), ours.get("mlm.decoder.weight")
+        if words is not None and decoder is not None and not torch.equal(words, decoder):
+            config = dataclasses.replace(config, tie_word_embeddings=False)
+        return SavedModel(str(path), config, ours, find_vocabulary((prefix or path).parent))
+
+
 def open_model(
-    source: str, team: int = 0, step: int | None = None, any_team: bool = False
+    source: str,
+    team: int = 0,
+    step: int | None = None,
+    any_team: bool = False,
+    given: Given | None = None,
 ) -> SavedModel:
-    """Open a run, one of its snapshots, or a Hugging Face folder or name.
+    """Open a run, a snapshot, a Hugging Face folder or name, or an older trainer's checkpoint.
 
     With `any_team`, a `team` past the run's last wraps round to its first.
     """
-    path = Path(source).expanduser()
+    path, given = Path(source).expanduser(), given or Given()
+    if path.is_file() or (not path.exists() and find_prefix(path)):
+        return given.model(path)
     if not path.exists():
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) or Path(path.parts[0]).exists():
             raise InputError(f"{source} does not exist")
         path = download(source)
-    folders = candidates(path, step)
+    older = checkpoint_files(path)
+    is_older = step in dict(older) if step is not None else bool(older or find_prefix(path))
+    folders = candidates(path, None if is_older and step is not None else step)
     if not folders and (path / "config.json").exists():
         return SavedModel(source, *read_folder(path), find_vocabulary(path))
+    if is_older and (not folders or step is not None):
+        return given.model(_older_file(older, team, step, any_team) if older else path)
 
     def saved_team(snapshot: Snapshot) -> int:
         if team == snapshot.settings.get("team_index"):
@@ -73,7 +118,7 @@ def open_model(
     if snapshot is None:
         raise InputError(
             f"{source} holds no model: expected a run's --output_dir with a whole snapshot, "
-            "or a Hugging Face folder with a config.json"
+            "a Hugging Face folder with a config.json, or an older trainer's checkpoint"
         )
     return SavedModel(
         str(snapshot.folder),
@@ -81,6 +126,17 @@ def open_model(
         snapshot.read(saved_team(snapshot), "model"),
         find_vocabulary(snapshot.folder),
     )
+
+
+def _older_file(
+    older: list[tuple[int, dict[int, Path]]], team: int, step: int | None, any_team: bool
+) -> Path:
+    teams = 1 + max(max(files) for _, files in older)
+    wanted = team % teams if any_team else team
+    for count, files in older:
+        if wanted in files and step in (None, count):
+            return files[wanted]
+    raise InputError(f"--team {team}: {next(iter(older[0][1].values())).parent} has no such file")
 
 
 def check_same_vocabulary(

@@ -20,6 +20,8 @@ from codistill.training.plan import Plan
 from codistill.training.schedule import Schedule
 from codistill.training.snapshots.format import Position
 from codistill.training.snapshots.writer import Part, SnapshotWriter, lend_shards
+from codistill.training.teacher.source import engage
+from codistill.training.teacher.tutor import Tutor
 
 
 class Trainer(ExitStack):
@@ -32,8 +34,9 @@ class Trainer(ExitStack):
         self.saved_step = self.at.step
         self.schedule = Schedule.from_options(options)
         self.layout = Layout(teams, device, options.fsdp)
-        self.learner = self._make_learner()
-        self.meter = Meter(device, self.learner.loss_weights)
+        tutor, self.lessons = engage(plan, self.layout, plan.models.configs[self.team].hidden_size)
+        self.learner = self._make_learner(tutor)
+        self.meter = Meter(device, self.learner.model.heads, options)
         self._restore()
         self.meals = self.enter_context(closing(feed(plan, self.team, teams.team_rank, device)))
         self.log: MetricsLog | None = None
@@ -70,11 +73,11 @@ class Trainer(ExitStack):
     def _step(self, rate: float) -> None:
         at, teams = self.at, self.teams
         self.monitor.waiting_for("its batch from the shards")
-        batches, upcoming = next(self.meals)
+        meal = next(self.meals)
         self.monitor.waiting_for(self._step_needs())
         # Dropout is a function of the step, as the data is. So there is no generator to save.
         torch.manual_seed(derive_seed(at.seed, "dropout", self.team, teams.team_rank, at.step))
-        self.meter.add(self.learner.step(batches, rate, upcoming))
+        self.meter.add(self.learner.step(meal.batches, rate, meal.upcoming, self.lessons(meal)))
         self.at = at.advanced(self.options.train_batch_size)
         if self.log and self.writer:
             self.log.tick()
@@ -85,6 +88,8 @@ class Trainer(ExitStack):
         if self.teams.team_size > 1:
             needs.append("its team's gradients")
         options = self.options
+        if options.teacher_ranks:
+            needs.append("the teacher's ranks")
         distils = options.online_distillation != "none" and self.at.step + 1 >= options.burnin_steps
         if self.teams.num_teams > 1 and (distils or options.diloco_steps):
             needs.append("the exchange with the other teams")
@@ -127,7 +132,7 @@ class Trainer(ExitStack):
                 lend_shards(part)
         self.saved_step = self.at.step
 
-    def _make_learner(self) -> Learner:
+    def _make_learner(self, tutor: Tutor | None) -> Learner:
         plan, start = self.plan, self.plan.start
         model = plan.models.starting(self.options, start, self.team)
         if self.teams.team_size > 1:  # Unlike processors may draw unlike weights from one seed.
@@ -135,7 +140,7 @@ class Trainer(ExitStack):
             flat_dist_call(model.parameters(), dist.broadcast, group=group, group_src=0)
         begun = bool(start.snapshot and start.snapshot.settings.get("diloco_steps"))
         partners = Partners(self.options, plan.models, diloco_has_begun=begun)
-        return Learner(model, self.layout, self.options, plan.precision, partners)
+        return Learner(model, self.layout, self.options, plan.precision, partners, tutor)
 
     def _restore(self) -> None:
         start = self.plan.start

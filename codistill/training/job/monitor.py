@@ -36,6 +36,7 @@ class Monitor:
         self.member, self.timeout = member, timeout
         self._store = self.new_store()
         self._teams: Teams | None = None
+        self._training = False
         self._activity, self._since = "", time.monotonic()
         self._lock = threading.Lock()
         self._step = 0  # The latest step that this rank has been let begin.
@@ -55,10 +56,13 @@ class Monitor:
         """Say what the rank needs next. That restarts the timeout."""
         self._activity, self._since = activity, time.monotonic()
 
-    def begin_training(self, teams: Teams, step: int) -> None:
-        """From here on there is something to save, so a signal asks for an orderly stop."""
+    def begin_training(self, teams: Teams | None, step: int) -> None:
+        """From here on there is something to save, so a signal asks for an orderly stop.
+
+        A teacher's rank is in no team.
+        """
         self._step = self._slowest = step
-        self._teams = teams
+        self._teams, self._training = teams, True
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
 
@@ -107,7 +111,7 @@ class Monitor:
                 if self._signalled and not self._holding:
                     self._store.set("stop", "")
                 self._answer()
-                if self._teams and not self._holding:
+                if self._training and not self._holding:
                     self._share_progress(self._teams)
                     if self._store.check(["stop"]):
                         self._agree_to_stop()
@@ -116,9 +120,9 @@ class Monitor:
         except DistError:
             self._exit(f"lost the job's store on rank 0's node, while waiting for {self._activity}")
 
-    def _share_progress(self, teams: Teams) -> None:
-        if teams.team_rank:
-            self._slowest = 1 << 62  # Its leader holds the whole team back.
+    def _share_progress(self, teams: Teams | None) -> None:
+        if teams is None or teams.team_rank:
+            self._slowest = 1 << 62  # A leader holds back its team, and so their teacher.
             return
         self._store.set(f"progress/{teams.team}", str(self._step))
         keys = [f"progress/{team}" for team in range(teams.num_teams)]
@@ -144,7 +148,7 @@ class Monitor:
             self._store.set(f"status/{self.member.rank}", json.dumps(self._status()))
 
     def _status(self) -> str:
-        return f"waiting for {self._activity}" + f" in step {self._step}" * bool(self._teams)
+        return f"waiting for {self._activity}" + f" in step {self._step}" * self._training
 
     def _roll_call(self, name: str, answer: object) -> list:
         """Every rank's answer, with None for those that give none in time."""

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from codistill.errors import InputError, did_you_mean
 from codistill.flags import fields, option
+from codistill.teams import ranks_per_team
 from codistill.training.options.files import FileOptions, free
-from codistill.training.options.teams import TeamOptions
+from codistill.training.options.teacher import TeacherOptions
 from codistill.training.precision import PrecisionName
 
 UNUSED = ("max_seq_length", "max_predictions_per_seq", "bert_model", "local_rank")
@@ -16,7 +17,7 @@ _FROM_SHARDS = "the shards decide it"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(TeamOptions, FileOptions):
+class TrainOptions(TeacherOptions, FileOptions):
     max_steps: int = option("updates in this phase", 1000, least=1, section="optimisation")
     train_batch_size: int = option("sequences in one update of one team", 32, least=1)
     gradient_accumulation_steps: int = free("micro-batches to cut that into", 1, least=1)
@@ -81,6 +82,9 @@ class TrainOptions(TeamOptions, FileOptions):
 
     def __post_init__(self) -> None:
         self.check_teams()
+        self.check_teacher()
+        if self.init_checkpoint and self.init_teacher_layers:
+            raise InputError("give either --init_checkpoint or --init_teacher_layers")
         if self.apex and (self.fsdp or self.tensor_parallel_size > 1):
             raise InputError(
                 "--apex takes norms on each rank alone, which is wrong under --fsdp or "
@@ -96,7 +100,15 @@ class TrainOptions(TeamOptions, FileOptions):
 
     @property
     def fewest_ranks(self) -> int:
-        return len(self.job_teams) * self.tensor_parallel_size
+        return len(self.job_teams) * self.tensor_parallel_size + self.teacher_ranks
+
+    def team_size(self, world_size: int) -> int:
+        students = world_size - self.teacher_ranks
+        try:
+            return ranks_per_team(students, len(self.job_teams), self.tensor_parallel_size)
+        except InputError as error:
+            aside = f"besides --teacher_ranks {self.teacher_ranks}, " * bool(self.teacher_ranks)
+            raise InputError(f"{aside}{error}") from None
 
     @property
     def phase(self) -> int:
@@ -106,6 +118,7 @@ class TrainOptions(TeamOptions, FileOptions):
     def allowed_changes(self) -> set[str]:
         names = {name.strip(" -") for name in self.allow_changes.split(",")} - {""}
         names = {{"input_file": "data", "config_file": "model"}.get(name, name) for name in names}
+        names |= {"teacher"} if "teacher_cache" in names else set()
         return names | ({"models"} if "model" in names else set())
 
     def as_json(self) -> dict[str, Any]:

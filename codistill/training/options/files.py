@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from codistill.data.shards import source_folder
+from codistill.data.vocabulary import Vocabulary, find_vocabulary
 from codistill.flags import option
 
 # An option that a resumed run may change without asking: it does not alter what is learnt, or
@@ -21,5 +23,11 @@ class FileOptions:
     recipe: Path | None = free("a TOML file of flags, or a preset's name", None)
     vocab_file: Path | None = free("the shards' vocab.txt (default: the one beside them)", None)
     init_checkpoint: str | None = option(
-        "start from these weights: a run, a snapshot, or a Hugging Face folder or name", None
+        "start from these weights: a run, a Hugging Face folder or name, or an older checkpoint",
+        None,
     )
+
+    def read_vocabulary(self) -> Vocabulary | None:
+        if self.vocab_file:
+            return Vocabulary.read(self.vocab_file)
+        return find_vocabulary(source_folder(self.input_file))

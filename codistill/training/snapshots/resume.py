@@ -25,6 +25,7 @@ _KEPT_ACROSS_PHASES = {
 }
 # What a team that has trained alone has not used, and so may choose afresh when it gains peers.
 _TEAM_OPTIONS = fields(TeamOptions).keys()
+_ONLY_AT_FIRST = ("init_checkpoint", "init_teacher_layers")
 _ONCE_ONLY = ("resume_step", "resume_teams")
 
 
@@ -153,9 +154,7 @@ def check_unchanged(start: Start, settings: dict[str, Any], options: TrainOption
     if start.snapshot is None:
         return
     before = start.snapshot.settings
-    names = (
-        set(settings) - {"init_checkpoint"} if options.init_checkpoint is None else set(settings)
-    )
+    names = set(settings) - {name for name in _ONLY_AT_FIRST if settings[name] is None}
     if start.position.phase != start.snapshot.position.phase:
         names &= _KEPT_ACROSS_PHASES
     if before["num_teams"] == 1 < options.team_count:
@@ -182,6 +181,8 @@ def refuse_changes(
 def _describe(name: str, before: Any, now: Any) -> str:
     if name == "models":
         return "the teams' models (--config_file) differ"
+    if name == "teacher":
+        return f"the teacher's weights (--teacher) were {before or 'none'}, now {now or 'none'}"
     if not isinstance(now, dict):
         return f"--{name} was {before}, now {now}"
     flag = {"model": "--config_file", "data": "--input_file"}[name]

@@ -1,0 +1,56 @@
+"""How much a peer's predictions change when its weights, or its logits, travel in fewer bytes."""
+
+import argparse
+import copy
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from codistill.bert.base import Bert
+from codistill.bert.batch import Batch
+from codistill.data.shards import find_shards
+from codistill.exchange import wire
+from codistill.exchange.payloads import default_tokens
+from codistill.losses import dense
+from codistill.training.evaluation import held_out_rows
+from codistill.training.models import limits_of
+from codistill.training.saved import open_model
+
+
+@torch.no_grad()
+def predict(model: Bert, batches: list[Batch]) -> Tensor:
+    return torch.cat([dense(model(batch)["mlm"]) for batch in batches]).log_softmax(1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a run, or a Hugging Face folder or name")
+    parser.add_argument("shards", type=Path, help="with the model's vocabulary")
+    parser.add_argument("--rows", type=int, default=256)
+    options = parser.parse_args()
+    model = open_model(options.model).model()
+    shards = find_shards(str(options.shards)).for_evaluation
+    held_out = held_out_rows(shards, limits_of(model.config), options.rows, 32)
+    batches = [Batch.pack(*rows) for rows in held_out]
+    labels, exact = torch.cat([batch.masked_lm_ids for batch in batches]), predict(model, batches)
+
+    print(f"{len(labels):,} masked tokens\n")
+    print("| Format | MB | KL from fp32 | Same best guess | Masked-LM loss |\n" + "|---" * 5 + "|")
+    peer = copy.deepcopy(model)
+    for format in ("fp32", "bf16", "int8"):
+        payload = wire.encode(model, format, torch.device("cpu"))
+        assert payload is not None
+        wire.decode(payload, peer, format)
+        theirs = predict(peer, batches)
+        kl = F.kl_div(theirs, exact, log_target=True, reduction="batchmean")
+        same = (theirs.argmax(1) == exact.argmax(1)).float().mean()
+        loss = F.nll_loss(theirs, labels)
+        print(f"| {format} | {payload.nbytes / 1e6:,.1f} | {kl:.1e} | {same:.1%} | {loss:.4f} |")
+    k = default_tokens("topk", model.config.vocab_size)
+    print(f"\nThe top {k} tokens hold {exact.topk(k).values.exp().sum(1).mean():.1%} of the mass")
+
+
+if __name__ == "__main__":
+    main()
