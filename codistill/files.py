@@ -14,6 +14,7 @@ from typing import Any
 from codistill.errors import InputError
 
 MAX_LINE_CHARACTERS = 1 << 26
+MAX_TYPED_CHARACTERS = 1 << 25
 
 _MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's.
     codecs.BOM_UTF32_LE: "utf-32",
@@ -75,14 +76,23 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
-    return "\n".join(read_lines(path))
+    """For the small files that people type: configs, recipes and vocabularies."""
+    lines, size = [], 0
+    for line in read_lines(path):
+        lines.append(line)
+        if (size := size + len(line) + 1) > MAX_TYPED_CHARACTERS:
+            raise InputError(
+                f"{path} has over {MAX_TYPED_CHARACTERS:,} characters, "
+                "far more than a config, a recipe or a vocabulary; is it the right file?"
+            )
+    return "\n".join(lines)
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a file that holds one JSON object."""
     try:
         value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(value).__name__}")

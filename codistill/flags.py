@@ -32,13 +32,13 @@ def option(help: str, default: Any = MISSING, **traits: Any) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, **traits})
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message.removeprefix('argument ')} (see {self.prog} --help)")
 
 
 def parse(kind: type[Options], argv: Sequence[str], prog: str, about: str | None) -> Options:
-    parser = _Parser(prog, description=about, allow_abbrev=False)
+    parser = Parser(prog, description=about, allow_abbrev=False)
     section: Any = parser
     for field in fields(kind).values():
         if "section" in field.metadata:
@@ -96,7 +96,7 @@ def converter(kind: Any, field: Field) -> Callable[[str], Any]:
             raise argparse.ArgumentTypeError(f"must be one of {', '.join(choices)}, not {text!r}")
         if kind not in (int, float):
             return Path(text).expanduser() if kind is Path else text
-        value = _number(text, whole=kind is int)
+        value = number(text, whole=kind is int)
         for bound, (holds, words) in _BOUNDS.items():
             if bound in field.metadata and not holds(value, limit := field.metadata[bound]):
                 raise argparse.ArgumentTypeError(f"must be {words} {limit}, not {text}")
@@ -105,7 +105,7 @@ def converter(kind: Any, field: Field) -> Callable[[str], Any]:
     return convert
 
 
-def _number(text: str, whole: bool) -> float:
+def number(text: str, whole: bool = False) -> float:
     """Older trainers take step counts as floats, so 1e3 and 1000.0 are whole numbers too."""
     try:
         value = float(text)

@@ -68,7 +68,7 @@ def expand_recipe(argv: Sequence[str], kind: type, tables: Mapping[str | None, b
 
 def _flag(key: str, value: Any, kind: type, recipe: Path) -> str:
     known = {k: v for k, v in fields(kind).items() if "positional" not in v.metadata}
-    if key not in known or key == "recipe":
+    if key not in known or key in ("recipe", "dialect"):
         raise InputError(f"{recipe}: unknown key {key}{did_you_mean(key, known)}")
     switch = value_type(known[key]) is bool
     if switch != isinstance(value, bool) or isinstance(value, list | dict):

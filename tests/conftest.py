@@ -1,5 +1,7 @@
 import json
+import os
 import random
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,9 @@ from codistill.commands import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+ROW_INDEXES = tempfile.TemporaryDirectory()
+os.environ.setdefault("CODISTILL_CACHE", ROW_INDEXES.name)
 
 WORDS = [a + b + c for a in "bdklmst" for b in "aeiou" for c in ("n", "r", "la", "mble")]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

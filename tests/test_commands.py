@@ -156,7 +156,7 @@ def test_the_command_line_overrides_a_recipe_and_phase2_its_top_level(tmp_path):
 )
 def test_the_shipped_recipes_are_valid(recipe):
     options = parse_options(["--input_file=a", "--output_dir=b", f"--recipe={recipe.stem}"])
-    assert options.config_file.is_file() and options.team_count == 2
+    assert options.config_file.is_file() and options.team_count == 1 + (recipe.stem != "distil")
 
 
 def test_without_torchrun_it_starts_the_teams_and_shows_a_bar_on_a_terminal(base_options, run):

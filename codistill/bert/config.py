@@ -119,6 +119,15 @@ def parse_config(values: dict[str, Any], origin: str) -> BertConfig:
         raise InputError(f"{origin}: {error}") from None
 
 
+# Far above any BERT in use. Past them a slip would exhaust the memory before it gave an error.
+_LARGEST = {
+    "vocab_size": 1 << 22,
+    "hidden_size": 1 << 15,
+    "num_hidden_layers": 1 << 10,
+    "intermediate_size": 1 << 18,
+    "max_position_embeddings": 1 << 20,
+    "type_vocab_size": 1 << 7,
+}
 _FIXED = {"position_embedding_type": "absolute", "is_decoder": False}
 
 
@@ -161,5 +170,7 @@ def _check(name: str, value: Any, kind: Any) -> None:
         valid, wanted = number and 0 <= value < 1, "at least 0 and less than 1"
     else:
         valid, wanted = number and 0 < value < math.inf, "a positive number"
+    if valid and name in _LARGEST:
+        valid, wanted = value <= _LARGEST[name], f"at most {_LARGEST[name]:,}"
     if not valid:
         raise InputError(f"{name} must be {wanted}, not {value!r}")

@@ -13,7 +13,7 @@ COMMANDS = {
     "cache-teacher": "store a teacher's predictions beside the shards",
     "evaluate": "measure a model on held-out shards",
     "export": "write a folder that transformers loads",
-    "inspect": "list a run's snapshots and verify them",
+    "inspect": "verify a run's snapshots, or describe shards and find bad ones",
     "fill-mask": "show a model's guesses for masked words",
     "sample-text": "write out the English that ships with Python, to try things on",
 }

@@ -1,12 +1,14 @@
 """Pretrain BERT, as one team or as several that codistil. The same command again resumes."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 
-from codistill.errors import InputError
+from codistill.errors import InputError, notice
 from codistill.flags import parse
 from codistill.recipes import expand_recipe
 from codistill.teams import accelerator
 from codistill.training.describe import describe
+from codistill.training.dialects import translate
 from codistill.training.job.environment import launched
 from codistill.training.job.launch import launch_locally
 from codistill.training.options import TrainOptions
@@ -14,16 +16,27 @@ from codistill.training.plan import make_plan
 from codistill.training.run import run_rank
 
 
-def parse_options(argv: Sequence[str]) -> TrainOptions:
-    flags = expand_recipe(argv, TrainOptions, {None: True, "phase2": "--phase2" in argv})
-    return parse(TrainOptions, flags, "codistill train", __doc__)
-
-
-def run(argv: Sequence[str]) -> None:
-    options, me = parse_options(argv), launched()
+def parse_options(argv: Sequence[str], report: Callable[[str], None] = notice) -> TrainOptions:
+    """`num_ranks` comes back filled in, since an older trainer's batch may depend on it."""
+    said, me = translate(argv), launched()
+    flags = expand_recipe(said.flags, TrainOptions, {None: True, "phase2": "--phase2" in argv})
+    options = parse(TrainOptions, said.defaults + flags, "codistill train", __doc__)
     ranks = me.world_size if me else options.num_ranks or options.fewest_ranks
     if options.num_ranks not in (None, ranks):
         raise InputError(f"--num_ranks is {options.num_ranks}, but the launcher started {ranks}")
+    options = said.adjust(dataclasses.replace(options, num_ranks=ranks), ranks)
+    for note in said.notes:
+        report(note)
+    return options
+
+
+def run(argv: Sequence[str]) -> None:
+    notes: list[str] = []
+    options, me = parse_options(argv, notes.append), launched()
+    ranks = options.num_ranks or 1
+    if me.rank == 0 if me else options.dry_run or ranks == 1:
+        for note in notes:
+            notice(note)
     if options.dry_run:
         plan = make_plan(options, ranks, accelerator())
         if me is None or me.rank == 0:

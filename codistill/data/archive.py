@@ -1,25 +1,33 @@
 """Random access to the members of a zip, which h5py needs."""
 
 import io
+import os
 import shutil
 import struct
 import tempfile
 import zipfile
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
 
 def open_member(path: Path, member: str) -> IO[bytes] | io.RawIOBase:
     """A seekable file with a descriptor of its own, so that no two readers share a position."""
-    with zipfile.ZipFile(path) as archive:
-        info = archive.getinfo(member)
-        if info.compress_type == zipfile.ZIP_STORED:
-            return _Window(path, info)
-        # Each backward seek in a compressed member would inflate it again from its start.
-        unpacked = tempfile.TemporaryFile()  # noqa: SIM115
-        with archive.open(info) as packed:
-            shutil.copyfileobj(packed, unpacked, 1 << 20)
-        return unpacked
+    archive = _opened(path, os.getpid(), path.stat().st_mtime_ns)
+    info = archive.getinfo(member)
+    if info.compress_type == zipfile.ZIP_STORED:
+        return _Window(path, info)
+    # Each backward seek in a compressed member would inflate it again from its start.
+    unpacked = tempfile.TemporaryFile()  # noqa: SIM115
+    with archive.open(info) as packed:
+        shutil.copyfileobj(packed, unpacked, 1 << 20)
+    return unpacked
+
+
+@lru_cache(maxsize=1)
+def _opened(path: Path, process: int, version: int) -> zipfile.ZipFile:
+    """Its list of members may be thousands long, so each process reads that once."""
+    return zipfile.ZipFile(path)
 
 
 class _Window(io.RawIOBase):

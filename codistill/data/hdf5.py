@@ -1,4 +1,4 @@
-"""The classic HDF5 shard format: between its six datasets and `Rows`."""
+"""HDF5 shards: between their datasets and `Rows`. We write the classic, fixed-length kind."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
+from codistill.data.ragged import padded, unpacked
 from codistill.data.rows import Rows
 from codistill.errors import InputError
 
@@ -21,6 +22,8 @@ _DATASETS = {
     "masked_lm_ids": "i4",
     "next_sentence_labels": "i1",
 }
+_SIZES = "packed_input_len"
+_NEEDED = [name for name in _DATASETS if name != "input_mask"]
 
 
 class Limits(NamedTuple):
@@ -30,6 +33,13 @@ class Limits(NamedTuple):
     max_length: int
     segments: int | None
     """None for a model that ignores segments."""
+
+
+class Block(NamedTuple):
+    rows: Rows
+    """One for each sequence."""
+    counts: np.ndarray | None
+    """If the shard is packed, the sequences in each of its rows."""
 
 
 def append_rows(path: Path, rows: Rows, slots: int) -> None:
@@ -60,37 +70,69 @@ def append_rows(path: Path, rows: Rows, slots: int) -> None:
             file[name][-rows.size :] = array.astype(dtype)
 
 
-def check_layout(file: h5py.File) -> tuple[int, int]:
-    """The shard's rows and length, if its datasets fit together."""
+def kind_of(file: h5py.File) -> str:
+    if _SIZES in file:
+        return "packed"
+    return "variable-length" if _is_ragged(file.get("input_ids")) else "fixed-length"
+
+
+def check_layout(file: h5py.File) -> int:
+    """The shard's rows, if its datasets fit together."""
     if file.attrs.get("codistill_format", 1) > FORMAT_VERSION:
         raise InputError("a newer codistill wrote it; upgrade to read it")
-    if missing := [name for name in _DATASETS if not isinstance(file.get(name), h5py.Dataset)]:
-        raise InputError(f"it lacks {', '.join(missing)}; expected a fixed-length BERT shard")
-    shapes = {name: file[name].shape for name in _DATASETS}
-    ids, mask, segments, positions, labels, pairs = shapes.values()
-    fits = len(ids) == len(positions) == 2 and ids == mask == segments and positions == labels
-    if not fits or positions[0] != ids[0] or pairs not in (ids[:1], (ids[0], 1)):
+    kind = kind_of(file)
+    names = _NEEDED + {"packed": [_SIZES], "fixed-length": ["input_mask"]}.get(kind, [])
+    if missing := [name for name in names if not isinstance(file.get(name), h5py.Dataset)]:
+        raise InputError(f"it lacks {', '.join(missing)}; expected a {kind} BERT shard")
+    shapes = {name: file[name].shape for name in names}
+    ids, segments, positions, labels, pairs, *last = shapes.values()
+    fits = ids == segments and positions == labels and len({s[:1] for s in shapes.values()}) == 1
+    fits &= all(len(shapes[name]) == 2 - _is_ragged(file[name]) for name in _NEEDED[:4])
+    fits &= last in ([], [pairs if kind == "packed" else ids])
+    if not fits or (kind != "packed" and pairs[1:] not in ((), (1,))):
         raise InputError(f"its datasets' shapes do not fit together: {shapes}; make it again")
-    for name in _DATASETS:
-        if file[name].dtype.kind not in "iub":
-            raise InputError(f"its {name} holds {file[name].dtype}, not integers; make it again")
-    return ids
+    for name in names:
+        dtype = np.dtype(h5py.check_vlen_dtype(file[name].dtype) or file[name].dtype)
+        if dtype.kind not in "iub":
+            raise InputError(f"its {name} holds {dtype}, not integers; make it again")
+    return ids[0]
 
 
-def read_block(file: h5py.File, block: int, limits: Limits) -> Rows:
+def _is_ragged(dataset: object) -> bool:
+    return isinstance(dataset, h5py.Dataset) and h5py.check_vlen_dtype(dataset.dtype) is not None
+
+
+def read_block(file: h5py.File, block: int, limits: Limits) -> Block:
     """Read one block, and refuse any value that the model could not take."""
-    first = block * BLOCK_ROWS
-    ids, mask, segments, positions, targets, pairs = (
-        file[name][first : first + BLOCK_ROWS].astype(np.int64) for name in _DATASETS
-    )
-    lengths, pairs = mask.sum(1), pairs.reshape(-1)
-    real = np.arange(ids.shape[1]) < lengths[:, None]
-    used = np.logical_and.accumulate(positions != 0, axis=1)
+    first, kind = block * BLOCK_ROWS, kind_of(file)
+
+    def read(name: str) -> tuple[np.ndarray, np.ndarray]:
+        return padded(file[name][first : first + BLOCK_ROWS])
 
     def require(valid: np.ndarray, values: np.ndarray, message: str) -> None:
         if not valid.all():
             where = tuple(np.argwhere(~valid)[0])
             raise InputError(f"row {first + where[0]} has {message.format(values[where])}")
+
+    (ids, segments, positions, targets, pairs), widths = zip(*map(read, _NEEDED), strict=True)
+    alike = (widths[0] == widths[1]) & (widths[2] == widths[3])
+    require(alike, alike, "datasets of unequal lengths; make it again")
+    columns = np.arange(ids.shape[1])
+    if kind == "fixed-length":
+        mask = read("input_mask")[0]
+        sizes = mask.sum(1, keepdims=True)
+        ordered = mask == (columns < sizes)
+        require(ordered, mask, "an input_mask that is not ones then zeros; make it again")
+    elif kind == "packed":
+        sizes, counts = read(_SIZES)
+        filled = sizes.sum(1) == widths[0] if _is_ragged(file["input_ids"]) else True
+        fits = filled & (sizes.sum(1) <= widths[0]) & (sizes >= 0).all(1) & (counts == widths[4])
+        require(fits, fits, f"a {_SIZES} that does not fit its tokens and labels; make it again")
+    else:
+        sizes = widths[0][:, None]
+    lengths = sizes.sum(1)
+    real = columns < lengths[:, None]
+    used = np.logical_and.accumulate(positions != 0, axis=1)
 
     def within(values: np.ndarray, stop: int | np.ndarray, counted: np.ndarray) -> np.ndarray:
         return ((values >= 0) & (values < stop)) | ~counted
@@ -99,11 +141,10 @@ def read_block(file: h5py.File, block: int, limits: Limits) -> Rows:
         f"token id {{}}, outside the model's vocab_size of {limits.vocab_size}; "
         "use a config whose vocab_size matches the vocabulary that made the shards"
     )
-    require(mask == real, mask, "an input_mask that is not ones then zeros; make it again")
     require(lengths > 0, lengths, "no tokens; make it again")
     require(
-        lengths <= limits.max_length,
-        lengths,
+        sizes <= limits.max_length,
+        sizes,
         f"{{}} tokens, more than the model's max_position_embeddings of {limits.max_length}; "
         "raise that, or prepare shards with a smaller --max_seq_length",
     )
@@ -117,8 +158,11 @@ def read_block(file: h5py.File, block: int, limits: Limits) -> Rows:
     if limits.segments:
         message = f"segment id {{}}; raise the model's type_vocab_size of {limits.segments}"
         require(within(segments, limits.segments, real), segments, message)
-        require((pairs == 0) | (pairs == 1), pairs, "next-sentence label {}, not 0 or 1")
+        require(within(pairs, 2, sizes > 0), pairs, "next-sentence label {}, not 0 or 1")
 
     labels = np.full(ids.shape, -1, np.int32)
     labels[np.nonzero(used)[0], positions[used]] = targets[used]
-    return Rows(ids.astype(np.int32), segments.astype(np.int8), lengths, labels, pairs)
+    rows = Rows(ids.astype(np.int32), segments.astype(np.int8), lengths, labels, pairs)
+    if kind == "packed":
+        return Block(unpacked(rows, sizes), (sizes > 0).sum(1))
+    return Block(rows._replace(next_sentence_labels=pairs[:, 0]), None)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from codistill.data.hdf5 import Limits
@@ -37,11 +38,23 @@ class Samples(Dataset):
         self.reader = Reader(shards, limits)  # It opens nothing until a worker asks.
         self.order, self.masker = Order(shard_rows), masker
 
+    def locate(self, request: Request) -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
+        """Runs of `(shard, block, sequences in the block, how many each sample has)`."""
+        for shard, block, index in self.order.locate(*request):
+            yield shard, block, *self.reader.sequences(shard, block, index)
+
     def read(self, request: Request) -> Rows:
-        runs = self.order.locate(*request)
-        rows = concatenate([self.reader.block(shard, block).take(n) for shard, block, n in runs])
+        """A row for each sequence. A sample from a packed shard brings several."""
+        runs = [
+            (self.reader.block(s, b).take(n), counts) for s, b, n, counts in self.locate(request)
+        ]
+        rows = concatenate([rows for rows, _ in runs])
         if self.masker:
-            rows = self.masker.mask(rows, (rows.labels >= 0).sum(1), request.seed, request.first)
+            counts = np.concatenate([counts for _, counts in runs])
+            samples = np.repeat(np.arange(request.size), counts)
+            within = np.arange(rows.size) - np.searchsorted(samples, samples)
+            keys = request.first + samples + (within << 48)
+            rows = self.masker.mask(rows, (rows.labels >= 0).sum(1), request.seed, keys)
         return rows
 
     def load(self, request: Request) -> Any:

@@ -47,17 +47,19 @@ class Masker:
         replacements = np.setdiff1d(np.arange(1, vocab_size), [mask_id, *separators])
         return cls(mask_id, separators, replacements)
 
-    def mask(self, rows: Rows, counts: np.ndarray, seed: int, first_index: int = 0) -> Rows:
+    def mask(
+        self, rows: Rows, counts: np.ndarray, seed: int, keys: np.ndarray | None = None
+    ) -> Rows:
         """Undo any masking, then mask `counts[n]` tokens of row n.
 
-        A row's masks depend only on `seed` and on its index, counted from `first_index`.
+        A row's masks depend only on `seed` and on its key, which by default is its index.
         """
         tokens = rows.original_ids
         columns = np.arange(tokens.shape[1])
         # Position 0 cannot be stored: in a shard it ends the list of masked positions.
         eligible = (columns > 0) & (columns < rows.lengths[:, None])
         eligible &= (tokens != self.separators[0]) & (tokens != self.separators[1])
-        noise = _noise(seed, first_index, *tokens.shape)
+        noise = _noise(seed, np.arange(rows.size) if keys is None else keys, tokens.shape[1])
         priority = (noise >> np.uint64(1)).astype(np.int64)
         if self.continuations is None:
             chosen = _choose_tokens(priority, eligible, counts)
@@ -99,10 +101,9 @@ def _choose_words(
     return eligible & np.take_along_axis(taken, word, axis=1)
 
 
-def _noise(seed: int, first_index: int, height: int, width: int) -> np.ndarray:
+def _noise(seed: int, keys: np.ndarray, width: int) -> np.ndarray:
     """64 random bits for each cell, from its own coordinates, whichever rows come with it."""
-    indices = np.arange(first_index, first_index + height, dtype=np.uint64)
-    keys = _mix(_mix(indices) ^ np.uint64(seed))
+    keys = _mix(_mix(keys.astype(np.uint64)) ^ np.uint64(seed))
     return _mix(keys[:, None] + np.arange(width, dtype=np.uint64) * _GOLDEN)
 
 

@@ -31,6 +31,12 @@ class Rows(NamedTuple):
         return Rows(*(array[index] for array in self))
 
 
+def spans(counts: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """With groups of these `counts` laid end to end: the members of the groups in `index`."""
+    starts, counts = (counts.cumsum() - counts)[index], counts[index]
+    return np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+
+
 def concatenate(parts: Sequence[Rows]) -> Rows:
     """Join rows, which may have come from shards of different lengths."""
     if len(parts) == 1:

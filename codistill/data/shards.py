@@ -1,22 +1,26 @@
 """Finding shards in a folder, glob or zip, and reading them."""
 
 import glob
+import os
 import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import h5py
+import numpy as np
 
 from codistill.data.archive import open_member
-from codistill.data.hdf5 import BLOCK_ROWS, Limits, check_layout, read_block
-from codistill.data.rows import Rows
+from codistill.data.foreign import REMEDY, format_named, format_starting
+from codistill.data.hdf5 import BLOCK_ROWS, Block, Limits, check_layout, kind_of, read_block
+from codistill.data.rows import Rows, spans
 from codistill.errors import InputError
 
 _SPLIT = re.compile(r"training|(?<![a-z])test")
+_PART = re.compile(r"(?<![a-z])part(?![a-z])")
 _HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
 _COMPANION_SUFFIXES = (
     ".txt",
@@ -43,6 +47,7 @@ class Shard(NamedTuple):
 class Summary(NamedTuple):
     rows: int
     length: int
+    """Of the first block's rows, with their padding."""
     checksum: int
     """Of the first block, to tell one set of shards from another."""
 
@@ -60,15 +65,20 @@ class Splits(NamedTuple):
 def find_shards(source: str) -> Splits:
     """Sort the shards that `source` names by the last `training` or `test` in their paths.
 
-    HDF5 files with neither word are the training shards if nothing else is.
+    HDF5 files with neither word, and MLPerf's parts, are the training shards if nothing else is.
     """
     found: dict[str | None, list[Shard]] = {"training": [], "test": [], None: []}
+    other = None
     for shard, name in _candidates(source):
+        other = other or format_named(name)
         hidden = any(part.startswith((".", "__MACOSX")) for part in name.parts)
         words = _SPLIT.findall(str(name))
         suffix = name.suffix.lower()
-        if not hidden and suffix not in _COMPANION_SUFFIXES and (words or suffix in _HDF5_SUFFIXES):
+        likely = words or suffix in _HDF5_SUFFIXES or _PART.search(name.name)
+        if likely and not hidden and suffix not in _COMPANION_SUFFIXES and not format_named(name):
             found[words[-1] if words else None].append(shard)
+    if other and not any(found.values()):
+        raise InputError(f"{source} holds {other} data; {REMEDY}")
     if not any(found.values()):
         raise InputError(f"no shards in {source}; `codistill prepare` makes them from text")
     return Splits(found["training"] or found[None], found["test"])
@@ -81,9 +91,13 @@ def _candidates(source: str) -> Iterator[tuple[Shard, PurePosixPath]]:
         raise InputError(f"{source} does not exist; give a folder, a glob or a zip of shards")
     for path in map(Path, paths):
         if path.is_dir():
-            for file in sorted(path.rglob("*"), key=str):
-                if not file.is_dir():
-                    yield Shard(file), PurePosixPath(file.relative_to(path))
+            names = (
+                os.path.join(folder, name)[len(os.path.join(path, "")) :]
+                for folder, _, files in os.walk(path)
+                for name in files
+            )
+            for name in sorted(names):
+                yield Shard(path / name), PurePosixPath(name)
         elif path.suffix.lower() == ".zip":
             with _explained(path), zipfile.ZipFile(path) as archive:
                 members = sorted(name for name in archive.namelist() if not name.endswith("/"))
@@ -123,20 +137,30 @@ class Reader:
         self.shards, self.limits = shards, limits
         self._open = ExitStack()
         self._file: tuple[int, h5py.File] | None = None
-        self._block: tuple[tuple[int, int], Rows] | None = None
+        self._block: tuple[tuple[int, int], Block] | None = None
 
     def block(self, shard: int, block: int) -> Rows:
-        if self._block is None or self._block[0] != (shard, block):
-            with _explained(self.shards[shard]):
-                self._block = (shard, block), read_block(self._opened(shard), block, self.limits)
-        return self._block[1]
+        """A row for each sequence, of which a packed shard has more than it has rows."""
+        return self._read(shard, block).rows
+
+    def sequences(self, shard: int, block: int, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For these of a block's stored rows: their sequences, and how many each has."""
+        counts = self._read(shard, block).counts
+        if counts is None:
+            return index, np.ones_like(index)
+        return spans(counts, index), counts[index]
 
     def summary(self, shard: int) -> Summary:
         """Check a shard's layout and its first block."""
         with _explained(self.shards[shard]):
-            rows, length = check_layout(self._opened(shard))
-        checksum = zlib.crc32(self.block(shard, 0).input_ids.tobytes()) if rows else 0
-        return Summary(rows, length, checksum)
+            rows = check_layout(file := self._opened(shard))
+            if not rows:
+                return Summary(0, [*file["input_ids"].shape, 0][1], 0)
+        ids = self.block(shard, 0).input_ids
+        return Summary(rows, ids.shape[1], zlib.crc32(ids.tobytes()))
+
+    def kind(self, shard: int) -> str:
+        return kind_of(self._opened(shard))
 
     def in_order(self) -> Iterator[Rows]:
         for shard in range(len(self.shards)):
@@ -147,11 +171,21 @@ class Reader:
         self._open.close()
         self._file = None
 
+    def _read(self, shard: int, block: int) -> Block:
+        if self._block is None or self._block[0] != (shard, block):
+            with _explained(self.shards[shard]):
+                self._block = (shard, block), read_block(self._opened(shard), block, self.limits)
+        return self._block[1]
+
     def _opened(self, index: int) -> h5py.File:
         if self._file is None or self._file[0] != index:
             self.close()
             path, member = self.shards[index]
-            source = self._open.enter_context(open_member(path, member)) if member else path
+            source: Any = self._open.enter_context(open_member(path, member)) if member else path
+            with nullcontext(source) if member else path.open("rb") as start:
+                start.seek(0)
+                if other := format_starting(start.read(32)):
+                    raise InputError(f"it is {other} data; {REMEDY}")
             # Other tools' chunks may span several blocks, so the cache must hold a band of them.
             file = h5py.File(source, "r", locking=False, rdcc_nbytes=1 << 25)
             self._file = index, self._open.enter_context(file)

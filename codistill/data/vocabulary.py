@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from tokenizers.trainers import WordPieceTrainer
 
 from codistill.errors import InputError
-from codistill.files import atomic, read_json, read_lines, write_json
+from codistill.files import atomic, read_json, read_text, write_json
 
 VOCABULARY_FILES = ("vocab.txt", "tokenizer_config.json")
 SPECIAL_TOKENS = {
@@ -27,12 +27,15 @@ SPECIAL_TOKENS = {
 class Vocabulary:
     tokens: tuple[str, ...]
     lowercase: bool
-    """Whether text is lower-cased and stripped of accents before it is split."""
+    """Whether text is lower-cased before it is split."""
+    strip_accents: bool | None = None
+    """None strips them when lower-casing."""
+    split_chinese: bool = True
 
     @classmethod
     def read(cls, path: Path, lowercase: bool | None = None) -> Self:
         """Read a `vocab.txt`. Its casing comes from the settings beside it, or from its tokens."""
-        tokens = [line.strip(" \t") for line in read_lines(path)]
+        tokens = [line.strip(" \t") for line in read_text(path).split("\n")]
         while tokens and not tokens[-1]:
             tokens.pop()
         if missing := [token for token in SPECIAL_TOKENS.values() if token not in tokens]:
@@ -44,13 +47,18 @@ class Vocabulary:
                 f"{path}: line {tokens.index('') + 1} is blank, which would shift every later "
                 "token's id; remove it, or put a token there"
             )
-        settings = path.with_name("tokenizer_config.json")
-        if lowercase is None and settings.exists():
-            lowercase = read_json(settings).get("do_lower_case")
+        beside = path.with_name("tokenizer_config.json")
+        settings = read_json(beside) if beside.exists() else {}
+        for key in ("do_lower_case", "strip_accents", "tokenize_chinese_chars"):
+            if not isinstance(settings.get(key), bool | None):
+                raise InputError(f"{beside}: {key} must be true or false, not {settings[key]!r}")
+        if lowercase is None:
+            lowercase = settings.get("do_lower_case")
         if lowercase is None:
             words = (token for token in tokens if token[0] + token[-1] not in ("[]", "<>"))
             lowercase = all(word == word.lower() for word in words)
-        return cls(tuple(tokens), lowercase)
+        chinese = settings.get("tokenize_chinese_chars") is not False
+        return cls(tuple(tokens), lowercase, settings.get("strip_accents"), chinese)
 
     @classmethod
     def train(cls, sentences: Callable[[], Iterable[str]], size: int, lowercase: bool) -> Self:
@@ -79,7 +87,9 @@ class Vocabulary:
 
     def text_tokenizer(self) -> Tokenizer:
         """For raw text: it adds no special tokens, and reads "[MASK]" as ordinary characters."""
-        return _pipeline(models.WordPiece(self.ids, unk_token="[UNK]"), self.lowercase)
+        model = models.WordPiece(self.ids, unk_token="[UNK]")
+        unusual = {"strip_accents": self.strip_accents, "handle_chinese_chars": self.split_chinese}
+        return _pipeline(model, self.lowercase, **unusual)
 
     def model_tokenizer(self) -> Tokenizer:
         """For prompts: it knows the special tokens, and adds [CLS] and [SEP]."""
@@ -93,6 +103,10 @@ class Vocabulary:
 
     def write(self, folder: Path, **settings: object) -> None:
         """Write `vocab.txt`, and its casing with any other `settings` beside it."""
+        if self.strip_accents is not None:
+            settings["strip_accents"] = self.strip_accents
+        if not self.split_chinese:
+            settings["tokenize_chinese_chars"] = False
         write_json(folder / "tokenizer_config.json", {"do_lower_case": self.lowercase, **settings})
         with atomic(folder / "vocab.txt") as scratch:
             scratch.write_bytes("".join(f"{token}\n" for token in self.tokens).encode())
@@ -103,9 +117,9 @@ def find_vocabulary(folder: Path) -> Vocabulary | None:
     return Vocabulary.read(path) if path.is_file() else None
 
 
-def _pipeline(model: models.Model, lowercase: bool) -> Tokenizer:
+def _pipeline(model: models.Model, lowercase: bool, **unusual: bool | None) -> Tokenizer:
     tokenizer = Tokenizer(model)
-    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, **unusual)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     return tokenizer
 

@@ -19,8 +19,10 @@ def describe(plan: Plan, device: str) -> str:
     layout = f", vocabulary in {shards} shards" * (shards > 1) + ", FSDP" * options.fsdp
     rows = plan.settings["data"]["rows"]
     schedule = Schedule.from_options(options)
+    every = f"a snapshot every {options.num_steps_per_checkpoint:,} steps"
     held_out = sum(part.size for part in plan.held_out)
     lines = {
+        "dialect": options.dialect,
         "teams": f"{teams} × {size} rank(s), on {device} in {plan.precision}{layout}",
         "exchange": _exchange(plan),
         "global batch": f"{teams * batch:,} sequences: {batch:,} a team, "
@@ -28,16 +30,15 @@ def describe(plan: Plan, device: str) -> str:
         "model": "; ".join(map(_model, configs)),
         **({"teacher": _teacher(plan.teacher, options)} if plan.teacher else {}),
         "weights": _weights(plan),
-        "schedule": f"phase {options.phase}, {schedule.steps:,} steps of {options.optimizer}: "
+        "schedule": f"phase {options.phase}, {options.max_steps:,} steps of {options.optimizer}: "
         f"warm-up to {schedule.peak:g} over {schedule.warmup * schedule.steps:,.0f}, "
         f"then decay of power {schedule.power:g}",
         "shards": f"{len(plan.shards):,} in {options.input_file}: {rows:,} rows of up to "
         f"{max(summary.length for summary in plan.summaries)} tokens, "
         f"{'fresh' if plan.masker else 'stored'} masks, "
-        f"{schedule.steps * batch / rows:.2g} epochs a team",
+        f"{options.max_steps * batch / rows:.2g} epochs a team",
         "held out": f"{held_out:,} rows" if held_out else "nothing",
-        "output": f"{options.output_dir}, a snapshot every "
-        f"{options.num_steps_per_checkpoint:,} steps",
+        "output": f"{options.output_dir}, {'no snapshots' if options.skip_checkpoint else every}",
     }
     notes = [f"{'note':13} {note}" for note in plan.notes]
     return "\n".join([f"{name:13} {text}" for name, text in lines.items()] + notes)
@@ -103,7 +104,7 @@ def _weights(plan: Plan) -> str:
     start = plan.start
     if start.snapshot:
         taken = f", as saved teams {','.join(map(str, start.sources))}" * start.regrouped
-        return f"resuming from {start.snapshot.folder}{taken}"
+        return f"resuming from {start.snapshot.name}{taken}"
     if plan.options.init_checkpoint:
         return f"from {plan.options.init_checkpoint}"
     if plan.options.init_teacher_layers:

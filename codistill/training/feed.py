@@ -48,7 +48,7 @@ def micro_batches(
     for loaded in prefetch(plan.samples(), requests, plan.options.num_workers):
         rows, stored = (loaded, None) if isinstance(loaded, Rows) else loaded
         meal = Meal([], [])
-        for piece in np.split(np.arange(rows.size), plan.options.gradient_accumulation_steps):
+        for piece in np.array_split(np.arange(rows.size), plan.options.gradient_accumulation_steps):
             meal.batches.append(Batch.pack(*rows.take(piece)).to(device))
             if stored:
                 lesson = stored.take(piece[packing_order(rows.lengths[piece])]).lesson()

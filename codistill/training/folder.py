@@ -72,8 +72,6 @@ def check_folder(options: TrainOptions, settings: dict[str, Any]) -> None:
     folder = options.output_dir
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--output_dir {folder} is a file; name a folder")
-    if older := next(folder.glob("*ckpt_*.pt*"), None):
-        raise InputError(f"{older} belongs to another trainer's run; use a new --output_dir")
     used = [path for path in folder.glob("metrics.*.jsonl") if path.stat().st_size]
     record = read_json(folder / _RECORD) if (folder / _RECORD).exists() else None
     if record is None or "settings" not in record:

@@ -17,9 +17,9 @@ _ACCELERATOR_BUCKET = 1 << 26
 class Lamb(torch.optim.Optimizer):
     """`w -= lr × (‖w‖ / ‖u‖) × u`, where u is Adam's update plus the weight decay.
 
-    As in FusedLAMB, the ratio is taken for each tensor, and is 1 in groups without decay or
-    when either norm is zero. As in torch's fused optimizers, gradients are first divided by
-    `grad_scale`, and nothing changes if `found_inf` is 1.
+    As in FusedLAMB, the ratio is taken for each tensor, and is 1 when either norm is zero or,
+    unless it `always_trusts`, in groups without decay. As in torch's fused optimizers, gradients
+    are first divided by `grad_scale`, and nothing changes if `found_inf` is 1.
     """
 
     grad_scale: Tensor | None = None
@@ -32,15 +32,16 @@ class Lamb(torch.optim.Optimizer):
         betas: tuple[float, float],
         eps: float = 1e-6,
         norms: Norms | None = None,
+        always_trusts: bool = False,
     ) -> None:
-        self.norms = norms or Norms()
+        self.norms, self.always_trusts = norms or Norms(), always_trusts
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
-            if not group["weight_decay"]:
+            if not group["weight_decay"] and not self.always_trusts:
                 self._adam(weights, weights, group, group["lr"])
                 continue
             for bucket in _buckets(weights, self.norms):

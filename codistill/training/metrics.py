@@ -4,7 +4,8 @@ import json
 import math
 import os
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from tqdm import tqdm
 
 from codistill.errors import InputError
 from codistill.files import atomic
+from codistill.training.older_logs import listeners
 from codistill.training.options import TrainOptions
+from codistill.training.snapshots.format import Position
 
 FORMAT_VERSION = 1
 
@@ -37,19 +40,26 @@ def metrics_path(folder: Path, team: int) -> Path:
     return folder / f"metrics.{team}.jsonl"
 
 
+def rows_until(path: Path, step: int) -> Iterator[dict[str, Any]]:
+    """Without any line that a crash cut short."""
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError, KeyError, TypeError):
+            if (row := json.loads(line))["step"] <= step:
+                yield row
+
+
 def rewind_metrics(path: Path, step: int) -> None:
-    """Keep the rows up to `step`. Later ones, and any line that a crash cut short, come again."""
-    if not path.exists():
-        return
-    kept = []
-    for line in path.read_bytes().splitlines():
-        try:
-            if json.loads(line)["step"] <= step:
-                kept.append(line + b"\n")
-        except (ValueError, KeyError, TypeError):
-            continue
-    with atomic(path) as scratch:
-        scratch.write_bytes(b"".join(kept))
+    """Keep the rows up to `step`. Later ones come again."""
+    if path.exists():
+        kept = "".join(json.dumps(row) + "\n" for row in rows_until(path, step))
+        with atomic(path) as scratch:
+            scratch.write_text(kept, encoding="utf-8")
+
+
+def reached_target(options: TrainOptions, step: int) -> bool:
+    teams = options.job_teams if options.target_mlm_accuracy else ()
+    rows = (r for team in teams for r in rows_until(metrics_path(options.output_dir, team), step))
+    return any(row.get("phase") == options.phase and options.reaches_target(row) for row in rows)
 
 
 def import_tensorboard() -> Any:
@@ -68,10 +78,11 @@ def _on_a_screen() -> bool:
 class MetricsLog(ExitStack):
     """Held by the leader of each team. On a terminal, the first also draws the progress bar."""
 
-    def __init__(self, options: TrainOptions, team: int, step: int, last_step: int) -> None:
+    def __init__(self, options: TrainOptions, team: int, at: Position, last_step: int) -> None:
         super().__init__()
         self.team, self.phase = team, options.phase
-        self.last_step = last_step
+        self.last_step, step = last_step, at.step
+        self.listeners = listeners(options, at.phase_start) if team == options.job_teams[0] else []
         path = metrics_path(options.output_dir, team)
         rewind_metrics(path, step)
         self.file = self.enter_context(path.open("a", encoding="utf-8", buffering=1))
@@ -104,6 +115,9 @@ class MetricsLog(ExitStack):
             for name, value in values.items():
                 self.board.add_scalar(name, value, step)
 
+        for listener in self.listeners:
+            listener.write(step, values)
+
         parts = [f"team {self.team}", f"step {step}/{self.last_step}"]
         parts += [shown.format(values[name]) for name, shown in _SHOWN.items() if name in values]
         if values.get("skipped_steps"):
@@ -113,6 +127,10 @@ class MetricsLog(ExitStack):
         # Clear the bar, which another process may have drawn. Its next tick draws it again.
         sys.stdout.write("\r\033[K" * self.terminal + "  ".join(parts) + "\n")
         sys.stdout.flush()
+
+    def finish(self, step: int) -> None:
+        for listener in self.listeners:
+            listener.finish(step)
 
     def _eta(self, step: int, elapsed: float) -> list[str]:
         previous, self.previous = self.previous, (step, elapsed)

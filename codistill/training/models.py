@@ -3,14 +3,18 @@
 import dataclasses
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from codistill.bert.base import Bert
 from codistill.bert.config import BertConfig, read_config
 from codistill.bert.model import build_model, skeleton
+from codistill.bert.older.checkpoint import Checkpoint
 from codistill.bert.older.names import MOST_PADDING
+from codistill.bert.older.tensorflow import find_prefix
 from codistill.bert.pretrained import match_weights
 from codistill.data.hdf5 import Limits
 from codistill.data.vocabulary import Vocabulary, find_vocabulary
@@ -19,6 +23,7 @@ from codistill.recipes import find_preset, listed_paths
 from codistill.seeds import derive_seed
 from codistill.training.options import TrainOptions
 from codistill.training.saved import Given, SavedModel, check_same_vocabulary, open_model
+from codistill.training.snapshots.older import optimizer_state
 from codistill.training.snapshots.resume import Start
 from codistill.training.teacher.choice import Teacher, open_teacher
 
@@ -97,6 +102,25 @@ class Models:
             # The plan has already reported what is missing, which keeps its fresh values.
             model.load_state_dict(saved.fitted(model.config, lambda _: None), strict=False)
         return model
+
+    def starting_state(self, options: TrainOptions, start: Start, team: int) -> dict[str, Tensor]:
+        """What goes with those weights, under a snapshot's names."""
+        if start.snapshot:
+            state = start.snapshot.read(start.sources[options.job_teams.index(team)], "state")
+            if start.regrouped:  # These are another team's peers. A fresh swap replaces them.
+                state = {k: v for k, v in state.items() if not k.startswith("codistiller.peer.")}
+            afresh = options.restart_bias_correction and start.begins_phase
+        else:
+            state, afresh = self._initial_moments(options, team), True
+        return state | ({"optimizer.step": torch.zeros(())} if afresh and state else {})
+
+    def _initial_moments(self, options: TrainOptions, team: int) -> dict[str, Tensor]:
+        saved = _initial(options, team) if options.init_moments else None
+        if saved is None or not Path(saved.origin).is_file() or find_prefix(Path(saved.origin)):
+            return {}
+        checkpoint = Checkpoint(Path(saved.origin))
+        has_moments = checkpoint.contents.get("optimizer")
+        return optimizer_state(checkpoint, self.configs[team]) if has_moments else {}
 
 
 def limits_of(*configs: BertConfig) -> Limits:

@@ -15,6 +15,8 @@ from codistill.training.norms import Norms, ShardedNorms
 from codistill.training.options import TrainOptions
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+# BertAdam has no bias correction, and after this many updates neither has AdamW.
+_UNCORRECTED = 1e9
 
 
 class Optimizer:
@@ -33,7 +35,7 @@ class Optimizer:
         if self.sharded and team:
             self.norms = ShardedNorms({self.parts[name]: weights[name] for name in weights}, team)
         self.max_norm = options.max_grad_norm
-        self.apex = options.apex
+        self.apex, self.bert_adam = options.apex, options.optimizer == "bert_adam"
         matrices = [weight for weight in self.parts.values() if weight.ndim > 1]
         vectors = [weight for weight in self.parts.values() if weight.ndim == 1]
         groups = [
@@ -47,10 +49,14 @@ class Optimizer:
             self.inner = import_apex().FusedLAMB(groups, eps=1e-6, max_grad_norm=1e30, **common)
         elif self.apex:
             self.inner = import_apex().FusedAdam(groups, eps=1e-8, adam_w_mode=True, **common)
-        elif options.optimizer == "lamb":
-            self.inner = Lamb(groups, norms=self.norms, **common)
+        elif options.optimizer.endswith("lamb"):
+            always = options.optimizer == "bert_lamb"
+            self.inner = Lamb(groups, norms=self.norms, always_trusts=always, **common)
         else:
-            self.inner = torch.optim.AdamW(groups, eps=1e-8, fused=True, **common)
+            eps = 1e-6 if self.bert_adam else 1e-8
+            self.inner = torch.optim.AdamW(groups, eps=eps, fused=True, **common)
+        if self.bert_adam:
+            self.load_state_dict({})
 
     @torch.no_grad()
     def step(self, rate: float, loss_scale: Tensor) -> Tensor:
@@ -61,9 +67,14 @@ class Optimizer:
             part.data, part.grad, weight.grad = local(weight.data), local(weight.grad), None
         moved = [part for part in self.parts.values() if part.grad is not None]
         gradients: list[Any] = [part.grad for part in moved]
-        norm = self.norms.whole(_norms(gradients), moved).norm()
-        skipped = ~norm.isfinite()
+        norms = self.norms.whole(_norms(gradients), moved)
+        skipped = ~(norm := norms.norm()).isfinite()
         divisor = torch.maximum(loss_scale, norm / self.max_norm) if self.max_norm else loss_scale
+        if self.bert_adam and self.max_norm:  # It clips each tensor by itself.
+            torch._foreach_div_(
+                gradients, torch.maximum(loss_scale, norms / self.max_norm).unbind()
+            )
+            divisor = torch.ones_like(divisor)
         for group in self.inner.param_groups:
             group["lr"] = rate
         if not self.apex:
@@ -90,13 +101,14 @@ class Optimizer:
         return {"step": torch.as_tensor(counter["step"], dtype=torch.float32)} | moments
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        step = torch.tensor(_UNCORRECTED) if self.bert_adam else state["step"]
         for name, weight in self.weights.items():
             part = self.parts[name]
             own = self.inner.state[part] = {key: torch.zeros_like(part) for key in _MOMENTS}
             for key in _MOMENTS:
                 if f"{key}.{name}" in state:  # A teacher's projection may be new.
                     own[key].copy_(local(part_of(state[f"{key}.{name}"], weight)))
-            own["step"] = state["step"].to(weight.device, copy=True)
+            own["step"] = step.to(weight.device, copy=True)
         if self.apex:  # apex counts in the group, not in each parameter's state.
             for group in self.inner.param_groups:
                 group["step"] = int(state["step"])

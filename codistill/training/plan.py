@@ -3,10 +3,12 @@
 import zlib
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
 from codistill.data.hdf5 import Limits
+from codistill.data.index import RowIndex
 from codistill.data.loader import Samples
 from codistill.data.masking import Masker
 from codistill.data.rows import Rows
@@ -15,10 +17,11 @@ from codistill.errors import InputError
 from codistill.training.evaluation import held_out_rows
 from codistill.training.folder import check_folder
 from codistill.training.job.sharing import Share, alone
-from codistill.training.metrics import import_tensorboard
+from codistill.training.metrics import import_tensorboard, reached_target
 from codistill.training.models import Models, limits_of
 from codistill.training.optimizer import import_apex
-from codistill.training.options import UNUSED, TrainOptions
+from codistill.training.options import TrainOptions
+from codistill.training.options.older import UNUSED
 from codistill.training.precision import choose_precision
 from codistill.training.snapshots.resume import Start, check_unchanged, find_start
 from codistill.training.teacher.cache import CachedSamples
@@ -38,6 +41,8 @@ class Plan:
     masker: Masker | None
     held_out: list[Rows]
     start: Start
+    on_target: bool
+    """Whether the run has already reached `--target_mlm_accuracy`."""
     notes: list[str]
     """What the user should know, though it does not stop the job."""
 
@@ -48,6 +53,8 @@ class Plan:
     @property
     def stop_step(self) -> int:
         """Where this job stops, which `--steps_this_run` may put before the phase's end."""
+        if self.on_target:
+            return self.start.position.step
         early = self.options.steps_this_run
         start = self.start.position.phase_start
         return self.last_step if early < 0 else min(self.last_step, start + early)
@@ -73,8 +80,12 @@ class Plan:
 def make_plan(
     options: TrainOptions, world_size: int, device: torch.device, share: Share = alone
 ) -> Plan:
-    """Read, and never write. With `share`, every rank calls this and they divide the reading."""
-    notes = [f"--{name} has no effect" for name in UNUSED if getattr(options, name) is not None]
+    """This writes nothing but the row index.
+
+    With `share`, every rank calls it and they divide the reading.
+    """
+    unused = [f"--{name}" for name in UNUSED if getattr(options, name) is not None]
+    notes = [f"{' '.join(unused)}: no effect"] * bool(unused)
     team_size = options.team_size(world_size)
     micro_batch = _micro_batch(options, team_size)
     if options.apex:
@@ -92,7 +103,7 @@ def make_plan(
     limits = limits_of(*models.configs, *([teacher.config] if teacher else []))
 
     with closing(Reader(splits.training, limits)) as reader:
-        summaries = share(reader.summary, range(len(splits.training)))
+        summaries = _summaries(options.input_file, reader, share)
         filled = [index for index, summary in enumerate(summaries) if summary.rows]
         if not filled:
             raise InputError(
@@ -102,9 +113,9 @@ def make_plan(
         masker = _masker(options, models, reader, filled[0])
         if teacher:
             teacher.check_rows(reader.block(filled[0], 0), options.input_file)
-        if teacher and (cache := teacher.cache):
-            share(lambda _: cache.check_covers(summaries, options.input_file), [None])
-            cache.read(filled[0], 0, reader.block(filled[0], 0))
+        if teacher and (stored := teacher.cache):
+            share(lambda _: stored.check_covers(summaries, options.input_file), [None])
+            stored.read(filled[0], 0, reader.block(filled[0], 0))
     if vocabulary and len(vocabulary) > models.vocab_size:
         raise InputError(
             f"the vocabulary has {len(vocabulary)} tokens, more than the model's vocab_size of "
@@ -124,15 +135,34 @@ def make_plan(
         masker=masker,
         held_out=_held_out(options, splits.test, limits, micro_batch),
         start=start,
+        on_target=share(lambda _: reached_target(options, start.position.step), [None])[0],
         notes=notes,
     )
     check_unchanged(start, plan.settings, options)
     if start.snapshot is None or start.snapshot.folder.parent.parent != options.output_dir:
         check_folder(options, plan.settings)
     models.check_shapes(options, start)
+    if start.snapshot is None and options.init_moments:
+        share(lambda team: len(models.starting_state(options, start, team)), options.job_teams)
     if options.online_distillation != "none" and options.burnin_steps >= plan.last_step:
         notes.append(f"--burnin_steps {options.burnin_steps} outlasts this phase: none distils")
     return plan
+
+
+def _summaries(source: str, reader: Reader, share: Share) -> list[Summary]:
+    """Only shards that are new or changed are opened."""
+
+    @cache
+    def index() -> RowIndex:  # Only the first rank calls this.
+        return RowIndex(source, reader.shards, reader.limits)
+
+    known = share(lambda _: index().recall(), [None])[0]
+    unknown = [number for number, summary in enumerate(known) if summary is None]
+    fresh = iter(share(reader.summary, unknown))
+    summaries = [summary or next(fresh) for summary in known]
+    if unknown:
+        share(lambda _: index().remember(summaries), [None])
+    return summaries
 
 
 def _micro_batch(options: TrainOptions, team_size: int) -> int:
@@ -165,9 +195,10 @@ def _held_out(
         shards = find_shards(options.eval_dir).for_evaluation
     size = options.eval_batch_size or micro_batch
     batches = list(held_out_rows(shards, limits, options.num_eval_examples, size))
-    if options.eval_steps and not batches:
-        raise InputError(
-            f"--eval_steps needs held-out rows, but {options.eval_dir or options.input_file} has "
-            "none in shards with 'test' in their names; give --eval_dir, or --eval_steps 0"
-        )
+    for flag in ("eval_steps", "eval_iter_samples", "target_mlm_accuracy"):
+        if getattr(options, flag) > 0 and not batches:
+            raise InputError(
+                f"--{flag} needs held-out rows, but {options.eval_dir or options.input_file} has "
+                f"none in shards with 'test' in their names; give --eval_dir, or --{flag} 0"
+            )
     return batches

@@ -13,6 +13,7 @@ from codistill.training.folder import await_file, claim, locked
 from codistill.training.job.monitor import Monitor
 from codistill.training.job.rendezvous import Member, join
 from codistill.training.job.sharing import among_ranks, barrier, gather
+from codistill.training.metrics import reached_target
 from codistill.training.options import TrainOptions
 from codistill.training.plan import Plan, make_plan
 from codistill.training.snapshots.format import snapshot_folder
@@ -62,8 +63,11 @@ def run_rank(options: TrainOptions) -> None:
         stack.close()
         if first:
             saved = snapshot_folder(options.output_dir, end.step)
-            more = "; the same command goes on from there" * (end.step < plan.last_step)
-            print(f"saved {saved}{more}" if end.step > start.step else "stopped", flush=True)
+            more = "; the same command goes on from there" * (end.step < plan.stop_step)
+            if reached_target(options, end.step):
+                more = f", having reached an accuracy of {options.target_mlm_accuracy:g}"
+            wrote = end.step > start.step and not options.skip_checkpoint
+            print(f"saved {saved}{more}" if wrote else f"stopped at step {end.step}", flush=True)
 
 
 def _check_same(kind: str, values: dict[str, Any]) -> None:

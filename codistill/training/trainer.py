@@ -42,7 +42,7 @@ class Trainer(ExitStack):
         self.log: MetricsLog | None = None
         self.writer: SnapshotWriter | None = None
         if teams.team_rank == 0:
-            log = MetricsLog(options, self.team, self.at.step, plan.last_step)
+            log = MetricsLog(options, self.team, self.at, plan.last_step)
             self.log = self.enter_context(log)
             self.writer = SnapshotWriter(plan, teams.team, monitor.new_store())
 
@@ -56,19 +56,28 @@ class Trainer(ExitStack):
                 self._stop_if_diverged()
             if self._due(options.log_freq):
                 self._record(self.meter.row() | self.learner.co.report() | {"learning_rate": rate})
-            if self._due(options.eval_steps) and self.plan.held_out:
-                self._record(self._evaluate())
-            if self._due(options.num_steps_per_checkpoint):
+            if self.plan.held_out and (self._due(options.eval_steps) or self._due_by_samples()):
+                self._evaluate()
+            if self._due(options.num_steps_per_checkpoint, options.first_checkpoint_step):
                 self._save()
         self._save()
+        if self.log:
+            self.log.finish(self.at.step)
         if self.writer:
             self.monitor.waiting_for("the disk to take the last snapshot")
             self.writer.wait()
         return self.at
 
-    def _due(self, interval: int) -> bool:
+    def _due(self, interval: int, first: int = 0) -> bool:
         step = self.at.step
-        return step == self.plan.last_step or (interval > 0 and step % interval == 0)
+        periodic = interval > 0 and step % interval == 0 and step >= first
+        return periodic or step == self.plan.last_step
+
+    def _due_by_samples(self) -> bool:
+        """Whether this step has passed one of MLPerf's marks for an evaluation."""
+        options = self.options
+        every, past = options.eval_iter_samples, self.at.samples - options.eval_iter_start_samples
+        return every > 0 and past >= 0 and past % every < options.train_batch_size
 
     def _step(self, rate: float) -> None:
         at, teams = self.at, self.teams
@@ -99,7 +108,7 @@ class Trainer(ExitStack):
         if self.log:
             self.log.write(self.at.step, row)
 
-    def _evaluate(self) -> dict[str, float]:
+    def _evaluate(self) -> None:
         self.monitor.waiting_for("its team's evaluation")
         batches, teams = self.plan.held_out, self.teams
         share = batches[teams.team_rank :: teams.team_size]
@@ -107,7 +116,9 @@ class Trainer(ExitStack):
         model, precision = self.learner.model, self.plan.precision
         results = evaluate(model, [*share, *fillers], precision, teams.team_group)
         self.learner.replica.reshard()
-        return results
+        self._record(results)
+        if self.options.reaches_target(results) and self.at.step < self.plan.stop_step:
+            self.monitor.stop_here()
 
     def _stop_if_diverged(self) -> None:
         scale, limit = self.learner.loss_scale, self.options.max_skipped_steps
@@ -122,7 +133,8 @@ class Trainer(ExitStack):
             )
 
     def _save(self) -> None:
-        if self.at.step > self.saved_step and (self.writer or self.layout.sharded):
+        wanted = self.at.step > self.saved_step and not self.options.skip_checkpoint
+        if wanted and (self.writer or self.layout.sharded):
             self.monitor.waiting_for("the disk to take the previous snapshot")
             state = self.learner.state_dict() | self.meter.state_dict()
             part: Part = {"model": self.learner.model.state_dict(), "state": state}
@@ -143,10 +155,7 @@ class Trainer(ExitStack):
         return Learner(model, self.layout, self.options, plan.precision, partners, tutor)
 
     def _restore(self) -> None:
-        start = self.plan.start
-        if start.snapshot:
-            state = start.snapshot.read(start.sources[self.teams.team], "state")
-            if start.regrouped:  # These are another team's peers. A fresh swap replaces them.
-                state = {k: v for k, v in state.items() if not k.startswith("codistiller.peer.")}
-            self.learner.load_state_dict(state)
+        state = self.plan.models.starting_state(self.options, self.plan.start, self.team)
+        self.learner.load_state_dict(state)
+        if "meter.totals" in state:  # An older trainer's checkpoint has no meter.
             self.meter.load_state_dict(state)

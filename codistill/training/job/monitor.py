@@ -83,6 +83,12 @@ class Monitor:
             time.sleep(_POLL_SECONDS / 4)
         return step <= self._stop_step
 
+    def stop_here(self) -> None:
+        """As on a signal, but this rank begins no step until the job has agreed where to stop."""
+        self._signalled = True
+        while not self._holding:
+            time.sleep(_POLL_SECONDS / 4)
+
     def __enter__(self) -> Self:
         self._thread.start()
         return self

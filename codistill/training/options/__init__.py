@@ -1,6 +1,7 @@
 """The options of `codistill train`."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -9,19 +10,19 @@ from codistill.errors import InputError, did_you_mean
 from codistill.flags import fields, option
 from codistill.teams import ranks_per_team
 from codistill.training.options.files import FileOptions, free
+from codistill.training.options.older import UNUSED, OlderOptions
 from codistill.training.options.teacher import TeacherOptions
 from codistill.training.precision import PrecisionName
 
-UNUSED = ("max_seq_length", "max_predictions_per_seq", "bert_model", "local_rank")
-_FROM_SHARDS = "the shards decide it"
-
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(TeacherOptions, FileOptions):
+class TrainOptions(OlderOptions, TeacherOptions, FileOptions):
     max_steps: int = option("updates in this phase", 1000, least=1, section="optimisation")
     train_batch_size: int = option("sequences in one update of one team", 32, least=1)
     gradient_accumulation_steps: int = free("micro-batches to cut that into", 1, least=1)
-    optimizer: Literal["lamb", "adam"] = option("adam is AdamW", "lamb")
+    optimizer: Literal["lamb", "adam", "bert_lamb", "bert_adam"] = option(
+        "adam is AdamW; the last two are the original BERT trainers'", "lamb"
+    )
     apex: bool = free("use apex's FusedLAMB or FusedAdam", False)
     learning_rate: float = option("the peak rate", 5e-5, least=0)
     warmup_proportion: float = option("share of the steps that warm up", 0.01, least=0, most=1)
@@ -49,6 +50,7 @@ class TrainOptions(TeacherOptions, FileOptions):
     eval_dir: str | None = free("held-out shards (default: those in --input_file)", None)
     num_eval_examples: int = free("held-out rows to use, at most", 10_000, least=1)
     eval_batch_size: int | None = free("(default: the training micro-batch)", None, least=1)
+    target_mlm_accuracy: float = free("stop once an evaluation reaches this", 0.0, least=0, most=1)
     tensorboard: bool = free("also write events to OUTPUT_DIR/tensorboard", False)
     disable_progress_bar: bool = free("print plain lines on a terminal too", False)
 
@@ -56,6 +58,7 @@ class TrainOptions(TeacherOptions, FileOptions):
         "steps between snapshots", 100, least=1, section="snapshots and phases"
     )
     keep_n_most_recent_checkpoints: int = free("and the last of each phase", 3, least=1)
+    skip_checkpoint: bool = free("save nothing, as for a timing run", False)
     steps_this_run: int = free("save and stop at this step of the phase", -1, least=-1)
     resume_from_checkpoint: bool = free("always on: the same command continues a run", False)
     resume_step: int = free("go back to this step's snapshot; -1 is the newest", -1, least=-1)
@@ -75,11 +78,6 @@ class TrainOptions(TeacherOptions, FileOptions):
     max_skipped_steps: int = free("stop after so many non-finite steps in a row", 30, least=1)
     dry_run: bool = free("print what the job would do, and stop", False)
 
-    max_seq_length: int | None = free(_FROM_SHARDS, None, section="unused, for older scripts")
-    max_predictions_per_seq: int | None = free(_FROM_SHARDS, None)
-    bert_model: str | None = free("--config_file decides the model", None)
-    local_rank: int | None = free("the launcher's environment decides it", None)
-
     def __post_init__(self) -> None:
         self.check_teams()
         self.check_teacher()
@@ -90,6 +88,8 @@ class TrainOptions(TeacherOptions, FileOptions):
                 "--apex takes norms on each rank alone, which is wrong under --fsdp or "
                 "--tensor_parallel_size; leave it out to use the built-in optimizers"
             )
+        if self.apex and self.optimizer.startswith("bert_"):
+            raise InputError(f"apex has no {self.optimizer}; leave --apex out")
         if self.whole_word_masking and not self.dynamic_masking:
             raise InputError("--whole_word_masking needs --dynamic_masking; or give it to prepare")
         if self.loss_scale and self.precision != "fp16":
@@ -120,6 +120,9 @@ class TrainOptions(TeacherOptions, FileOptions):
         names = {{"input_file": "data", "config_file": "model"}.get(name, name) for name in names}
         names |= {"teacher"} if "teacher_cache" in names else set()
         return names | ({"models"} if "model" in names else set())
+
+    def reaches_target(self, row: Mapping[str, Any]) -> bool:
+        return 0 < self.target_mlm_accuracy <= (row.get("eval_mlm_accuracy") or 0)
 
     def as_json(self) -> dict[str, Any]:
         resolved = {"num_teams": self.team_count, "distillation_loss": self.exchange.loss_name}

@@ -82,6 +82,10 @@ class Snapshot:
         write_json(self.folder / MARKER, marker | {"sha256": _digest(marker)})
 
     @property
+    def name(self) -> str:
+        return str(self.folder)
+
+    @property
     def num_teams(self) -> int:
         """How many it holds. A team that is its own job is the only one in its snapshots."""
         return 1 if self.settings.get("team_index") is not None else self.settings["num_teams"]

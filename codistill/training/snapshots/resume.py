@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from codistill.bert.config import BertConfig, parse_config
+from codistill.bert.older.checkpoint import checkpoint_files
 from codistill.errors import InputError
 from codistill.flags import fields
 from codistill.training.job.sharing import Share
 from codistill.training.options import TrainOptions
 from codistill.training.options.teams import TeamOptions
 from codistill.training.snapshots.format import Position, Snapshot
+from codistill.training.snapshots.older import find_older
 from codistill.training.snapshots.search import candidates, newest_whole
 
 # Phase 2 is there to change the data, the batch and the schedule, but not these.
@@ -39,6 +41,10 @@ class Start:
     @property
     def regrouped(self) -> bool:
         return self.sources != tuple(range(self.snapshot.num_teams if self.snapshot else 0))
+
+    @property
+    def begins_phase(self) -> bool:
+        return bool(self.snapshot and self.snapshot.position.phase != self.position.phase)
 
     def config_of(self, team: int, options: TrainOptions) -> BertConfig:
         """As the snapshot has it, also for a team that is another job."""
@@ -68,16 +74,32 @@ def find_start(options: TrainOptions, notes: list[str], share: Share) -> Start:
     if already_applied:
         step = teams = None
     source = options.output_dir if has_own else options.resume_from or options.output_dir
-    snapshot = search(source, step, teams)
+    older = share(lambda _: _from_older_trainer(source, step, options), [None])[0]
+    snapshot, passed_over = older or (search(source, step, teams), [])
+    notes += passed_over
     if snapshot is not None:
         sources = _sources(snapshot, len(options.job_teams), teams)
         return Start(_position(snapshot, options), snapshot, sources)
     if options.phase2 or options.resume_from or step is not None or teams:
         hint = "run phase 1 first, or name its folder with --resume_from" * options.phase2
         raise InputError(f"{source} has no whole snapshot to go on from; {hint}".rstrip("; "))
-    if options.resume_from_checkpoint:
+    if options.resume_from_checkpoint and not options.init_checkpoint:
         notes.append(f"--resume_from_checkpoint: {source} has no snapshot yet; starting at step 0")
     return Start(Position(options.seed))
+
+
+def _from_older_trainer(
+    folder: Path, step: int | None, options: TrainOptions
+) -> tuple[Snapshot, list[str]] | None:
+    """Its checkpoint and the notes on it, unless the folder has a snapshot of ours to use."""
+    older = dict(checkpoint_files(folder, options.checkpoint_prefix))
+    if not older or step not in (None, *older):
+        return None
+    ours = (each.position for each in map(_committed, candidates(folder)) if each)
+    if any(at.phase <= options.phase and step in (None, at.step) for at in ours):
+        return None
+    notes: list[str] = []
+    return find_older(folder, step, options, notes.append), notes
 
 
 def _committed(folder: Path) -> Snapshot | None:
@@ -155,7 +177,7 @@ def check_unchanged(start: Start, settings: dict[str, Any], options: TrainOption
         return
     before = start.snapshot.settings
     names = set(settings) - {name for name in _ONLY_AT_FIRST if settings[name] is None}
-    if start.position.phase != start.snapshot.position.phase:
+    if start.begins_phase:
         names &= _KEPT_ACROSS_PHASES
     if before["num_teams"] == 1 < options.team_count:
         names -= _TEAM_OPTIONS

@@ -126,7 +126,7 @@ class CachedSamples(Samples):
 
     def load(self, request: Request) -> tuple[Rows, Stored]:
         parts = []
-        for shard, block, index in self.order.locate(*request):
+        for shard, block, index, _ in self.locate(request):
             rows = self.reader.block(shard, block)
             if self._block is None or self._block[0] != (shard, block):
                 self._block = (shard, block), self.cache.read(shard, block, rows)

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from codistill.data.rows import spans
+
 Lesson = dict[str, Tensor]
 """For each masked token, "mlm": the decoder's input; or "tokens" and "masses": the top k. For
 each sequence, "nsp": that head's logits, if there is one. Rows are in the `Batch`'s order."""
@@ -20,8 +22,7 @@ class Stored(NamedTuple):
     arrays: dict[str, np.ndarray]
 
     def take(self, index: np.ndarray) -> Self:
-        counts, starts = self.counts[index], (self.counts.cumsum() - self.counts)[index]
-        tokens = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+        counts, tokens = self.counts[index], spans(self.counts, index)
         taken = {name: a[index if name == "nsp" else tokens] for name, a in self.arrays.items()}
         return type(self)(counts, taken)
 
