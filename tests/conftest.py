@@ -110,6 +110,18 @@ def refused(capsys):
     return message
 
 
+@pytest.fixture
+def printed(capsys):
+    """Run a command here, and return its standard output."""
+
+    def output(*argv):
+        capsys.readouterr()
+        main(list(map(str, argv)))
+        return capsys.readouterr().out
+
+    return output
+
+
 @pytest.fixture(scope="session")
 def corpus():
     folder = ROOT.parent / "shared" / "corpus"

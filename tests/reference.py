@@ -87,25 +87,30 @@ class DiLoCo:
 
 
 class Optimizer:
-    """FusedLAMB, or AdamW, after clipping the global norm to 1."""
+    """FusedLAMB, or AdamW, after clipping the global norm to 1.
 
-    def __init__(self, model, lamb, decay=0.01):
+    With `bert`, LAMB has a ratio for every tensor, and Adam clips each and corrects no bias.
+    """
+
+    def __init__(self, model, lamb, decay=0.01, bert=False):
         self.named = list(model.named_parameters())
         self.moments = {name: (0.0, 0.0) for name, _ in self.named}
-        self.lamb, self.decay, self.t = lamb, decay, 0
+        self.lamb, self.decay, self.bert, self.t = lamb, decay, bert, 0
 
     @torch.no_grad()
     def step(self, rate):
         self.t += 1
         norm = sum(weight.grad.square().sum() for _, weight in self.named).sqrt()
         for name, weight in self.named:
-            g = weight.grad / max(1.0, norm)
+            bert_adam = self.bert and not self.lamb
+            g = weight.grad / max(1.0, weight.grad.norm() if bert_adam else norm)
             m, v = self.moments[name]
             m, v = self.moments[name] = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
             decay = 0 if "bias" in name or "norm" in name.lower() else self.decay
-            eps = 1e-6 if self.lamb else 1e-8
-            u = m / (1 - 0.9**self.t) / ((v / (1 - 0.999**self.t)).sqrt() + eps) + decay * weight
-            trusted = self.lamb and decay and weight.norm() > 0 and u.norm() > 0
+            if not bert_adam:
+                m, v = m / (1 - 0.9**self.t), v / (1 - 0.999**self.t)
+            u = m / (v.sqrt() + (1e-6 if self.lamb or self.bert else 1e-8)) + decay * weight
+            trusted = self.lamb and (decay or self.bert) and weight.norm() > 0 and u.norm() > 0
             weight -= rate * (weight.norm() / u.norm() if trusted else 1) * u
             weight.grad = None
 

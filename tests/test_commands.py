@@ -37,12 +37,6 @@ def finished(request, tmp_path_factory, base_options, assets):
     return run
 
 
-def printed(capsys, *argv):
-    capsys.readouterr()
-    main(list(map(str, argv)))
-    return capsys.readouterr().out
-
-
 def test_metrics_have_the_promised_keys(finished):
     nsp = "classic" in finished.name
     common = {"step", "phase", "team", "format"}
@@ -60,8 +54,8 @@ def test_metrics_have_the_promised_keys(finished):
         assert [row["cross_team_bytes"] / size for row in steps] == [0, 1, 1, 1, 2, 2]
 
 
-def test_an_export_loads_in_transformers_and_predicts_the_same(finished, tmp_path, assets, capsys):
-    printed(capsys, "export", finished, "--team", 1, "--output_dir", tmp_path / "model")
+def test_an_export_loads_in_transformers_and_predicts_the_same(finished, tmp_path, assets, printed):
+    printed("export", finished, "--team", 1, "--output_dir", tmp_path / "model")
     assert len({path.stat().st_mode for path in (tmp_path / "model").iterdir()}) == 1
     ours = open_model(str(finished), team=1).model()
     kind = getattr(transformers, ours.config.architecture)
@@ -79,13 +73,13 @@ def test_an_export_loads_in_transformers_and_predicts_the_same(finished, tmp_pat
 
     sentence = "Ban [MASK] tumble."
     best = transformers.pipeline("fill-mask", model=str(tmp_path / "model"))(sentence)[0]
-    shown = printed(capsys, "fill-mask", tmp_path / "model", sentence)
+    shown = printed("fill-mask", tmp_path / "model", sentence)
     assert f"-> {open_model(str(finished)).vocabulary.tokens[best['token']]} " in shown
 
 
-def test_evaluate_agrees_with_the_run_and_with_transformers(finished, assets, capsys):
+def test_evaluate_agrees_with_the_run_and_with_transformers(finished, assets, printed):
     data = assets / "phase1"
-    result = json.loads(printed(capsys, "evaluate", finished, "--input_file", data, "--team", 1))
+    result = json.loads(printed("evaluate", finished, "--input_file", data, "--team", 1))
     logged = rows(finished, 1, "eval_mlm_loss")[-1]
     assert result == pytest.approx({k: v for k, v in logged.items() if k.startswith("eval_")})
     saved = open_model(str(finished), team=1)
@@ -109,7 +103,7 @@ def test_training_starts_from_a_hugging_face_folder_or_a_run(finished, train, tm
 
 
 def test_missing_weights_are_reported_and_wrong_ones_refused(
-    tmp_path, base_options, assets, capsys, refused
+    tmp_path, base_options, assets, printed, refused
 ):
     config = transformers.BertConfig(
         vocab_size=101, **json.loads((assets / "exact.json").read_text())
@@ -117,8 +111,8 @@ def test_missing_weights_are_reported_and_wrong_ones_refused(
     transformers.BertForMaskedLM(config).save_pretrained(tmp_path / "model")
     options = base_options | {"init_checkpoint": tmp_path / "model", "output_dir": tmp_path / "run"}
     command = ["train", "--dry_run", *flags(**options)]
-    assert "lacks pooler.weight, pooler.bias, nsp.weight, nsp.bias" in printed(capsys, *command)
-    result = printed(capsys, "evaluate", tmp_path / "model", "--input_file", assets / "phase1")
+    assert "lacks pooler.weight, pooler.bias, nsp.weight, nsp.bias" in printed(*command)
+    result = printed("evaluate", tmp_path / "model", "--input_file", assets / "phase1")
     assert set(json.loads(result)) == {"eval_mlm_loss", "eval_mlm_accuracy"}
     assert "does not fit the config" in refused(*command, "--config_file", "tiny")
     tensors = load_file(path := tmp_path / "model" / "model.safetensors")
@@ -133,9 +127,9 @@ def test_an_export_overwrites_nothing_and_names_a_wrong_team(finished, tmp_path,
     assert (tmp_path / "config.json").read_text() == "theirs"
 
 
-def test_a_dry_run_describes_a_large_job_and_writes_nothing(assets, run, capsys):
+def test_a_dry_run_describes_a_large_job_and_writes_nothing(assets, run, printed):
     files = flags(input_file=assets / "phase1", output_dir=run)
-    text = printed(capsys, "train", "--recipe", "pretrain", "--dry_run", "--num_ranks", 64, *files)
+    text = printed("train", "--recipe", "pretrain", "--dry_run", "--num_ranks", 64, *files)
     for phrase in ("2 × 32 rank(s)", "131,072 sequences", "64 × 32 on each", "7,038 steps of lamb"):
         assert phrase in text
     assert f"2 in {assets / 'phase1'}" in text and "fresh for each team" in text

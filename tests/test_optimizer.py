@@ -44,11 +44,11 @@ def set_gradients(model, seed, size):
         weight.grad = torch.randn_like(weight) * size
 
 
-@pytest.mark.parametrize("name", ["lamb", "adam"])
+@pytest.mark.parametrize("name", ["lamb", "adam", "bert_lamb", "bert_adam"])
 def test_updates_match_the_equations_through_clipping_scaling_and_a_skip(name):
     ours, theirs = network(), network()
     optimizer = Optimizer(dict(ours.named_parameters()), options(optimizer=name))
-    expected = reference.Optimizer(theirs, lamb=name == "lamb")
+    expected = reference.Optimizer(theirs, lamb="lamb" in name, bert="bert" in name)
     for step, size in enumerate([5, 0.01, torch.nan, 1, torch.inf, 0.1]):
         set_gradients(ours, step, size * 64)
         set_gradients(theirs, step, size)

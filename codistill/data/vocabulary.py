@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import WordPieceTrainer
@@ -117,7 +117,7 @@ def find_vocabulary(folder: Path) -> Vocabulary | None:
     return Vocabulary.read(path) if path.is_file() else None
 
 
-def _pipeline(model: models.Model, lowercase: bool, **unusual: bool | None) -> Tokenizer:
+def _pipeline(model: models.Model, lowercase: bool, **unusual: Any) -> Tokenizer:
     tokenizer = Tokenizer(model)
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, **unusual)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()

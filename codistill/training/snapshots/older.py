@@ -94,7 +94,8 @@ def _as_snapshot(
     position = Position(options.seed, phase, start, step, (step - start) * options.train_batch_size)
     model = config.to_json()
     del model["architectures"]
-    settings = {"num_teams": len(checkpoints), "max_steps": step - start, "model": model}
+    steps = options.max_steps if phase == options.phase else step  # The file does not say.
+    settings = {"num_teams": len(checkpoints), "max_steps": steps, "model": model}
     every = options.distillation_steps
     swapped = -(-options.burnin_steps // every) * every < step
     paths = tuple(checkpoint.path for checkpoint in checkpoints)
