@@ -77,6 +77,28 @@ def test_an_export_loads_in_transformers_and_predicts_the_same(finished, tmp_pat
     assert f"-> {open_model(str(finished)).vocabulary.tokens[best['token']]} " in shown
 
 
+@pytest.mark.parametrize("task", ["SequenceClassification", "QuestionAnswering"])
+def test_an_export_fine_tunes_with_only_the_new_head_missing(finished, tmp_path, printed, task):
+    printed("export", finished, "--output_dir", tmp_path)
+    torch.manual_seed(0)
+    kind = getattr(transformers, f"AutoModelFor{task}")
+    model, report = kind.from_pretrained(tmp_path, output_loading_info=True)
+    assert {name.split(".")[0] for name in report["missing_keys"]} in (
+        {"classifier"},
+        {"qa_outputs"},
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    batch = tokenizer(["Ban?", "Tumble dor?"], ["Sun kin."] * 2, padding=True, return_tensors="pt")
+    answers = ["labels"] if "Class" in task else ["start_positions", "end_positions"]
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
+    for _ in range(30):
+        losses.append(model(**batch, **dict.fromkeys(answers, torch.arange(2))).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < losses[0] / 4
+
+
 def test_evaluate_agrees_with_the_run_and_with_transformers(finished, assets, printed):
     data = assets / "phase1"
     result = json.loads(printed("evaluate", finished, "--input_file", data, "--team", 1))

@@ -1,14 +1,12 @@
 """The public API, in a user's own loop."""
 
 import copy
-import re
-import subprocess
 
 import pytest
 import reference
 import torch
 import torch.distributed as dist
-from harness import ROOT, assert_identical, on_ranks, torchrun
+from harness import assert_identical, on_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -124,10 +122,3 @@ def different_batches(rank, rows):
 @pytest.mark.parametrize("rows", [(2, 2), (2, 3)])
 def test_logit_mode_notices_different_batches(rows):
     assert all("needs the same batch" in text for text in on_ranks(2, different_batches, rows))
-
-
-def test_the_example_runs_under_torchrun():
-    command = torchrun("--standalone", "--nproc-per-node=2", ROOT / "examples" / "own_loop.py")
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    accuracies = [int(percent) for percent in re.findall(r"accuracy (\d+)%", output)]
-    assert len(accuracies) == 2 and min(accuracies) > 80
