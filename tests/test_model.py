@@ -208,6 +208,7 @@ def test_a_modern_config_survives_transformers_own_spelling():
         ({"hidden_size": 100}, "does not divide among 12"),
         ({"hidden_size": "768"}, "hidden_size must be a positive whole number"),
         ({"hidden_dropout_prob": 1}, "less than 1"),
+        ({"num_hidden_layers": 1e9}, "num_hidden_layers must be at most 1,024"),
         ({"hidden_act": "gleu"}, "one of gelu"),
         ({"model_type": "gpt2"}, "'bert' or 'modernbert'"),
         ({"position_embedding_type": "relative_key"}, "not supported"),

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -189,14 +190,28 @@ def test_existing_shards_and_bad_vocabularies_are_refused(tmp_path, assets, refu
     assert "line 6 is blank" in refused(*command, "--vocab_file", vocab)
 
 
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "google-bert/bert-base-cased"])
+@pytest.mark.parametrize("name", ["uncased", "cased", "multilingual-cased"])
 def test_a_bare_vocabulary_tokenises_as_its_model_does(tmp_path, name):
     try:
-        theirs = transformers.AutoTokenizer.from_pretrained(name)
+        theirs = transformers.AutoTokenizer.from_pretrained(f"google-bert/bert-base-{name}")
     except OSError as error:
         pytest.skip(str(error))
     ids = theirs.get_vocab()
     (tmp_path / "vocab.txt").write_text("\r\n".join(sorted(ids, key=ids.get)), "utf-8-sig")
-    text = "Émile's naïve CAFÉ in 北京, unbelievably!"
+    text = "Émile's naïve CAFÉ in 北京大学, unbelievably! Straße, cafe\u0301, Ελλάδα, 한국어."
     ours = Vocabulary.read(tmp_path / "vocab.txt").model_tokenizer()
     assert ours.encode(text).ids == theirs(text)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    "setting", [{}, {"strip_accents": False}, {"tokenize_chinese_chars": False}]
+)
+def test_a_tokenizers_settings_are_obeyed_and_passed_on(tmp_path, setting):
+    tokens = [*SPECIAL_TOKENS.values(), "cafe", "café", "北", "京", "北京"]
+    (tmp_path / "vocab.txt").write_text("\n".join(tokens), "utf-8")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": True} | setting))
+    expected = transformers.BertTokenizer.from_pretrained(tmp_path)("CAFÉ 北京")["input_ids"]
+    (tmp_path / "copy").mkdir()
+    Vocabulary.read(tmp_path / "vocab.txt").write(tmp_path / "copy")
+    ours = Vocabulary.read(tmp_path / "copy" / "vocab.txt").model_tokenizer()
+    assert ours.encode("CAFÉ 北京").ids == expected

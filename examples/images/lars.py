@@ -15,7 +15,7 @@ class Lars(torch.optim.SGD):
         weights = list(weights)
         self.matrices = [weight for weight in weights if weight.ndim > 1]
         vectors = [weight for weight in weights if weight.ndim <= 1]
-        groups = [{"params": self.matrices}, {"params": vectors, "lr": lr / 100}]
+        groups: list[dict] = [{"params": self.matrices}, {"params": vectors, "lr": lr / 100}]
         super().__init__(groups, lr, momentum=0.9)
         self.decay, self.trust = decay, trust
 
