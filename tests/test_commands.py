@@ -1,5 +1,6 @@
 """The commands, as a user runs them."""
 
+import io
 import json
 import os
 import pty
@@ -156,6 +157,12 @@ def test_a_dry_run_describes_a_large_job_and_writes_nothing(assets, run, printed
         assert phrase in text
     assert f"2 in {assets / 'phase1'}" in text and "fresh for each team" in text
     assert not run.exists()
+
+
+def test_an_ascii_terminal_stops_nothing(base_options, run, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", screen := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    main(["train", "--dry_run", *flags(**base_options, output_dir=run)])
+    assert b"12 sequences" in screen.detach().getvalue()
 
 
 def test_the_command_line_overrides_a_recipe_and_phase2_its_top_level(tmp_path):

@@ -1,5 +1,6 @@
 """The command line. Each command is a module with a `run(argv)`, imported when it is asked for."""
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -21,6 +22,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may be plain ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if name in ("-h", "--help"):
             print("usage: codistill COMMAND [--help | ...]\n")
