@@ -38,6 +38,31 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse(kind: type[Options], argv: Sequence[str], prog: str, about: str | None) -> Options:
+    parser, given, unknown = _read(kind, argv, prog, about)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        flags = (f"--{name}" for name in fields(kind))
+        parser.error(f"unknown argument {word}{did_you_mean(word, flags)}")
+    return kind(**given)
+
+
+def parse_known(
+    kind: type[Options], argv: Sequence[str], prog: str, about: str | None
+) -> tuple[Options, list[str]]:
+    """The options, and the words that are not theirs."""
+    _, given, unknown = _read(kind, argv, prog, about)
+    return kind(**given), unknown
+
+
+def as_flags(options: Any) -> list[str]:
+    """The words that `parse` turns into these options."""
+    changed = ((k, v) for k, v in vars(options).items() if v != fields(options)[k].default)
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in changed]
+
+
+def _read(
+    kind: type, argv: Sequence[str], prog: str, about: str | None
+) -> tuple[Parser, dict[str, Any], list[str]]:
     parser = Parser(prog, description=about, allow_abbrev=False)
     section: Any = parser
     for field in fields(kind).values():
@@ -45,12 +70,8 @@ def parse(kind: type[Options], argv: Sequence[str], prog: str, about: str | None
             section = parser.add_argument_group(field.metadata["section"])
         _add(section, field)
     values, unknown = parser.parse_known_intermixed_args(argv)
-    if unknown:
-        word = unknown[0].partition("=")[0]
-        flags = (f"--{name}" for name in fields(kind))
-        parser.error(f"unknown argument {word}{did_you_mean(word, flags)}")
     given = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(values).items()}
-    return kind(**given)
+    return parser, given, unknown
 
 
 def fields(kind: Any) -> dict[str, Field]:

@@ -4,13 +4,20 @@ import tomllib
 from argparse import ArgumentTypeError
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from codistill.errors import InputError, did_you_mean
 from codistill.files import read_text
 from codistill.flags import converter, fields, value_type
 
-TABLES = ("prepare", "phase2")
+TABLES = ("prepare", "phase2", "compare")
+
+
+class Variant(NamedTuple):
+    """A method for `codistill compare`: the built-in one that it starts from, and its changes."""
+
+    method: str
+    flags: list[str]
 
 
 def find_preset(path: Path, suffix: str, flag: str) -> Path:
@@ -40,30 +47,51 @@ def expand_recipe(argv: Sequence[str], kind: type, tables: Mapping[str | None, b
     `tables` names the parts of the file to check, in order, and says which to use. None is its
     top level.
     """
+    recipes, rest = _recipes(argv)
+    flags = []
+    for path, parts in recipes:
+        for table, used in tables.items():  # A slip in phase 2's table should stop phase 1.
+            made = [_flag(key, value, kind, path) for key, value in parts.get(table, {}).items()]
+            flags += made if used else []
+    return flags + rest
+
+
+def read_variants(argv: Sequence[str], kind: type) -> dict[str, Variant]:
+    """The `[compare.NAME]` tables of any `--recipe`."""
+    variants = {}
+    for path, parts in _recipes(argv)[0]:
+        for name, values in parts.get("compare", {}).items():
+            if not isinstance(values, dict):
+                raise InputError(f"{path}: {name} belongs in a table such as [compare.diloco]")
+            method = str(values.pop("method", ""))
+            variants[name] = Variant(method, [_flag(*item, kind, path) for item in values.items()])
+    return variants
+
+
+def _recipes(argv: Sequence[str]) -> tuple[list[tuple[Path, dict[str | None, Any]]], list[str]]:
+    """Each `--recipe` with its tables, and the other words."""
     recipes, rest = [], []
     words = iter(argv)
     for word in words:
         flag, equals, value = word.partition("=")
         if flag == "--recipe":
-            recipes.append(value if equals else next(words, ""))
+            path = find_preset(Path(value if equals else next(words, "")), ".toml", "--recipe")
+            recipes.append((path, _tables(path)))
         else:
             rest.append(word)
-    flags = []
-    for recipe in recipes:
-        path = find_preset(Path(recipe), ".toml", "--recipe")
-        try:
-            top = tomllib.loads(read_text(path))
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f"{path} is not valid TOML: {error}") from error
-        for key, value in top.items():
-            if isinstance(value, dict) and key not in TABLES:
-                raise InputError(f"{path}: unknown table [{key}]; there are {', '.join(TABLES)}")
-        parts = {name: top.pop(name) for name in TABLES if isinstance(top.get(name), dict)}
-        for table, used in tables.items():  # A slip in phase 2's table should stop phase 1.
-            values = top if table is None else parts.get(table, {})
-            made = [_flag(key, value, kind, path) for key, value in values.items()]
-            flags += made if used else []
-    return flags + rest
+    return recipes, rest
+
+
+def _tables(path: Path) -> dict[str | None, Any]:
+    try:
+        top = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+    for key, value in top.items():
+        if isinstance(value, dict) and key not in TABLES:
+            raise InputError(f"{path}: unknown table [{key}]; there are {', '.join(TABLES)}")
+    tables: dict[str | None, Any] = {None: top}
+    return tables | {name: top.pop(name) for name in TABLES if isinstance(top.get(name), dict)}
 
 
 def _flag(key: str, value: Any, kind: type, recipe: Path) -> str:

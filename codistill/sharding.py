@@ -31,8 +31,13 @@ def sharded_like(part: Tensor, like: Tensor) -> Tensor:
     return DTensor.from_local(part, *layout, shape=like.shape, stride=like.stride())
 
 
+def part_for(tensor: Tensor, values: Tensor) -> Tensor:
+    """What goes with this rank's part of `tensor`, of `values` that may be whole."""
+    sharded = isinstance(tensor, DTensor) and not isinstance(values, DTensor)
+    return local(part_of(values, tensor) if sharded else values)
+
+
 @torch.no_grad()
 def fill(tensor: Tensor, values: Tensor) -> None:
     """Overwrite this rank's part of `tensor` from `values`, which may be whole."""
-    sharded = isinstance(tensor, DTensor) and not isinstance(values, DTensor)
-    local(tensor).copy_(local(part_of(values, tensor) if sharded else values))
+    local(tensor).copy_(part_for(tensor, values))

@@ -163,10 +163,13 @@ def assert_same_run(run, expected):
     for team in range(theirs.num_teams):
         assert_identical(ours.read(team, "model"), theirs.read(team, "model"))
         states = [each.read(team, "state") for each in (ours, theirs)]
-        assert_identical(*(state | {"meter.elapsed": 0} for state in states))
-        untimed = {"tokens_per_second": 0, "elapsed_seconds": 0}
-        tables = [[row | untimed for row in rows(each, team, "step")] for each in (run, expected)]
+        assert_identical(*map(untimed, states))
+        tables = [list(map(untimed, rows(each, team, "step"))) for each in (run, expected)]
         assert tables[0] == tables[1]
+
+
+def untimed(values):
+    return {k: v for k, v in values.items() if "second" not in k and "elapsed" not in k}
 
 
 def until(condition):

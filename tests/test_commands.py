@@ -25,6 +25,7 @@ from codistill.losses import dense
 from codistill.training.evaluation import held_out_rows
 from codistill.training.models import limits_of
 from codistill.training.saved import open_model
+from codistill.training.stopwatch import PARTS
 
 SWAP = {"online_distillation": "original", "burnin_steps": 2, "distillation_steps": 3}
 
@@ -43,7 +44,9 @@ def test_metrics_have_the_promised_keys(finished):
     common = {"step", "phase", "team", "format"}
     training = common | {"loss", "mlm_loss", "distillation_loss", "learning_rate", "skipped_steps"}
     training |= {"tokens_per_second", "elapsed_seconds", "cross_team_bytes"}
+    training |= {f"{part}_seconds" for part in PARTS}
     evaluation = common | {"eval_mlm_loss", "eval_mlm_accuracy"}
+    evaluation |= {"eval_agreement", "eval_divergence", "eval_ensemble_loss"}
     for team in (0, 1):
         steps, checks = rows(finished, team), rows(finished, team, "eval_mlm_loss")
         assert [(row["step"], row["team"]) for row in steps] == [(n, team) for n in range(1, 7)]
@@ -104,7 +107,7 @@ def test_evaluate_agrees_with_the_run_and_with_transformers(finished, assets, pr
     data = assets / "phase1"
     result = json.loads(printed("evaluate", finished, "--input_file", data, "--team", 1))
     logged = rows(finished, 1, "eval_mlm_loss")[-1]
-    assert result == pytest.approx({k: v for k, v in logged.items() if k.startswith("eval_")})
+    assert result == pytest.approx({k: v for k, v in logged.items() if "mlm" in k or "nsp" in k})
     saved = open_model(str(finished), team=1)
     everything = next(held_out_rows(find_shards(str(data)).test, limits_of(saved.config), 999, 999))
     model = reference.transformers_model(saved.config, saved.weights)

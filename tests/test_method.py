@@ -1,17 +1,21 @@
 """Proof that the trainer is the method, on real processes."""
 
 from functools import partial
+from itertools import permutations
 
 import h5py
 import pytest
 import reference
 import torch
-from harness import assert_identical, flags, rows, weights
+from harness import assert_identical, flags, rows, snapshot, weights
 
 from codistill.bert.names import to_transformers
 from codistill.commands.train import parse_options
+from codistill.data.hdf5 import Limits
 from codistill.data.loader import Request
+from codistill.data.shards import Shard
 from codistill.seeds import derive_seed
+from codistill.training.evaluation import held_out_rows
 from codistill.training.plan import make_plan
 from codistill.training.trainer import Trainer
 
@@ -59,6 +63,9 @@ def assert_close(ours, theirs):
         (4, "exact", TOP_K | SOFT | {"gradient_accumulation_steps": 2}),
         (3, "exact", TOP_K | {"num_teams": 3}),
         (4, "exact,deep,deep,exact", TOP_K | {"num_teams": 4, "topology": "ring"}),
+        (3, "exact", SWAP | {"swap_pull": 0.4, "num_teams": 3, "distillation_weight": 0}),
+        (4, "exact", OVERLAP | {"swap_precision": "fp32", "swap_pull": 0.5, "fsdp": True}),
+        (4, "exact", SWAP | {"swap_pull": 0.3, "tensor_parallel_size": 2, "burnin_steps": 0}),
         (3, "exact", {"diloco_steps": 2, "num_teams": 3}),
         (4, "exact", SWAP | {"diloco_steps": 2, "diloco_lr": 1, "diloco_momentum": 0.5}),
         (4, "exact", SWAP | {"tensor_parallel_size": 2, "fsdp": True, "diloco_steps": 2}),
@@ -102,6 +109,26 @@ def test_ranks_and_accumulation_change_nothing(train, tmp_path, assets, mode):
     for name in ("ranks", "pieces"):
         for team in (0, 1):
             assert_close(weights(tmp_path / name, team), weights(tmp_path / "plain", team))
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(3, {}), (6, {"tensor_parallel_size": 2})])
+def test_agreement_divergence_and_the_ensemble(train, run, assets, ranks, layout):
+    data = assets / "phase1" / "corpus_training_0.hdf5"
+    train(ranks, num_teams=3, eval_dir=data, eval_batch_size=7, **layout).succeeds()
+    everything = next(held_out_rows([Shard(data)], Limits(101, 48, 2), 999, 999))
+    models = [
+        reference.transformers_model(snapshot(run).config(0), weights(run, n)) for n in range(3)
+    ]
+    logits, labels = zip(*(reference.predict(m, everything)[0] for m in models), strict=True)
+    pairs = list(permutations(logits, 2))
+    agreement = sum((a.argmax(1) == b.argmax(1)).float().mean() for a, b in pairs) / 6
+    divergence = sum(reference.divergence(a, [b]) for a, b in pairs) / 6
+    ensemble = torch.nn.functional.nll_loss(torch.stack(logits).softmax(2).mean(0).log(), labels[0])
+    for team in range(3):
+        (row,) = rows(run, team, "eval_agreement")
+        assert row["eval_agreement"] == pytest.approx(agreement.item(), abs=1e-5)
+        assert row["eval_ensemble_loss"] == pytest.approx(ensemble.item(), rel=1e-5)
+        assert row["eval_divergence"] == pytest.approx(divergence.item(), rel=0.1)
 
 
 def save_each_ranks_weights(folder, rank):

@@ -179,7 +179,7 @@ def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch, kind, name
     partners = Partners(chosen, Models([model.config] * 2, None))
     learner = Learner(model, layout, chosen, "fp32", partners)
     learner.co._source.received = True
-    meter = Meter(torch.device("cpu"), model.heads, chosen)
+    meter = Meter(torch.device("cpu"), model.heads, chosen, learner.clock)
     meter.window, meter.totals = meter.window.to(device), meter.totals.to(device)
     with Kernels():
         batch = Batch.pack(*padded_rows(101)).to(device)

@@ -11,6 +11,8 @@ from codistill.errors import InputError, did_you_mean, notice
 COMMANDS = {
     "prepare": "turn text into a vocabulary and training shards",
     "train": "pretrain, as one team or several",
+    "compare": "train a recipe alone, by all-reduce, by DiLoCo and by codistillation",
+    "report": "draw a run or a comparison",
     "cache-teacher": "store a teacher's predictions beside the shards",
     "evaluate": "measure a model on held-out shards",
     "export": "write a folder that transformers loads",

@@ -52,6 +52,8 @@ class Codistiller:
         weight_format: How matrices travel. The default is "bf16" in "overlap", else "fp32".
         delay: In "overlap", the steps from sending weights to using them: half of `every`
             by default.
+        pull: At each swap, also move the parameters this share of the way to the peers' mean.
+            For two teams 0.5 averages them. All teams must then start from the same weights.
         payload: In "logit", send "dense" logits, the "topk" and their tail, or "sampled" tokens.
         payload_size: The tokens for each row of a compact payload.
         peer_model: Builds a model like that of the team with this number, on this device. Give
@@ -75,6 +77,7 @@ class Codistiller:
         topology: Topology = "all",
         weight_format: WeightFormat | None = None,
         delay: int | None = None,
+        pull: float = 0.0,
         payload: Payload = "dense",
         payload_size: int | None = None,
         peer_model: Callable[[int], nn.Module] | None = None,
@@ -91,6 +94,7 @@ class Codistiller:
             topology=topology,
             weight_format=weight_format,
             delay=delay,
+            pull=pull,
             payload=payload,
             payload_size=payload_size,
         )

@@ -38,12 +38,18 @@ class Settings:
     topology: Topology
     weight_format: WeightFormat | None
     delay: int | None
+    pull: float
     payload: Payload
     payload_size: int | None
 
     @property
     def swaps_weights(self) -> bool:
         return self.mode in ("original", "overlap")
+
+    @property
+    def runs_peers(self) -> bool:
+        """Swaps that only pull the weights together need no predictions."""
+        return self.swaps_weights and bool(self.weight or not self.pull)
 
     @property
     def loss_name(self) -> LossName:
@@ -93,6 +99,7 @@ class Settings:
             ("payload_size", self.payload_size, (compact, f"{name('payload')} topk or sampled")),
             ("delay", self.delay, (self.mode == "overlap", f"{mode} overlap")),
             ("weight_format", self.weight_format, weights),
+            ("pull", self.pull, weights),
             ("peer_dropout", self.peer_dropout and self.mode == "logit", weights),
             ("folder", through_folder, weights),
         ):
@@ -107,6 +114,13 @@ class Settings:
             raise InputError(
                 f"{name('delay')} cannot be kept with {name('folder')}, "
                 "where weights are used as soon as they are found"
+            )
+        if not 0 <= self.pull <= 1:
+            raise InputError(f"{name('pull')} must be from 0 to 1, not {self.pull}")
+        if self.pull and through_folder:
+            raise InputError(
+                f"{name('pull')} needs weights from the same step, which {name('folder')} "
+                "does not promise"
             )
         if self.steps_in_flight > self.every:
             raise InputError(

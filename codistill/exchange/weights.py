@@ -11,6 +11,7 @@ from codistill.exchange.link import Link, Transfer
 from codistill.exchange.peers import Peers
 from codistill.exchange.settings import Settings
 from codistill.exchange.source import Heads, TargetSource
+from codistill.sharding import local, part_for
 
 
 class _Swap(NamedTuple):
@@ -39,29 +40,30 @@ class WeightSwap(TargetSource):
 
     def predictions(self, step: int, own: Heads, inputs: Any) -> list[Heads]:
         if not self.received and not self._swap:  # No step of this job has ended burn-in.
-            self._send(step)
-        return self.peers.predict(inputs, self.link.peers) if self.received else []
+            self._send(step, mid_step=True)
+        ready = self.received and self.settings.runs_peers
+        return self.peers.predict(inputs, self.link.peers) if ready else []
 
     def work_ahead(self, step: int, inputs: Any) -> None:
         landing = self._swap and (self._swap.due <= step or self.settings.swap_due(step))
         blocking = self.settings.swap_due(step) and not self.settings.steps_in_flight
-        if self.received and not landing and not blocking:
+        if self.received and self.settings.runs_peers and not landing and not blocking:
             self.peers.work_ahead(inputs, self.link.peers)
 
     def advance(self, step: int) -> None:
         leaving = self.settings.swap_due(step)
         if self._swap and (self._swap.due <= step or leaving):
-            self._install(self._swap)
+            self._install(self._swap, self.settings.pull)
         if step <= self.settings.burnin_steps:  # A second burn-in outdates the peers.
             self.received = False
         if leaving:
             self._send(step)
 
-    def _send(self, step: int) -> None:
+    def _send(self, step: int, mid_step: bool = False) -> None:
         payload = wire.encode(self.model, self.format, self._device)
         self._swap = self._start(payload, step + self.settings.steps_in_flight)
-        if self._swap.due == step:
-            self._install(self._swap)
+        if self._swap.due == step:  # Weights must not move between forward and backward.
+            self._install(self._swap, 0 if mid_step else self.settings.pull)
 
     def _start(self, payload: Tensor | None, due: int) -> _Swap:
         if payload is None:
@@ -69,11 +71,25 @@ class WeightSwap(TargetSource):
         sizes = [wire.encoded_size(self.peers.models[n], self.format) for n in self.link.peers]
         return _Swap(due, self.link.start(payload, sizes))
 
-    def _install(self, swap: _Swap) -> None:
+    def _install(self, swap: _Swap, pull: float) -> None:
         payloads = iter(swap.transfer.wait() if swap.transfer else ())
-        for team in self.link.peers:
+        peers = self.link.peers
+        if pull:  # The gap is measured from what we sent, so progress since then is kept.
+            self.peers.install(peers[0], swap.transfer and swap.transfer.outgoing, self.format)
+            sent = [weight.clone() for weight in self.peers.models[peers[0]].parameters()]
+        for team in peers:
             self.peers.install(team, next(payloads, None), self.format)
+            if pull:
+                self._pull(sent, self.peers.models[team], pull / len(peers))
         self.received, self._swap = True, None
+
+    @torch.no_grad()
+    def _pull(self, sent: list[Tensor], peer: nn.Module, share: float) -> None:
+        for weight, ours, theirs in zip(
+            self.model.parameters(), sent, peer.parameters(), strict=True
+        ):
+            gap = (theirs - ours).nan_to_num_(0, 0, 0)  # A team that has diverged pulls no other.
+            local(weight.data).add_(part_for(weight, gap), alpha=share)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Of a swap in flight it holds what we sent, so that saving never waits for the link."""

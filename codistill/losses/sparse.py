@@ -1,4 +1,4 @@
-"""Distributions over a few tokens for each row, and two ways to cut a dense one down to that."""
+"""Distributions over a few tokens for each row, and ways to cut a dense one down to that."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -81,3 +81,18 @@ def sample(
     surprise = torch.where(mine, -(own.probabilities.gather(1, tokens) * share).log(), 0)
     entropy = surprise.mean(1, keepdim=True) + share * 0  # NaN in a broken row
     return shard.stack((tokens + shard.first) * mine).sum(0), shard.stack(entropy).sum(0)
+
+
+def log_probabilities(logits: Tensor, tokens: Tensor, shard: Shard) -> Tensor:
+    """Of each row's `tokens`, `[rows, k]`."""
+    tokens = tokens - shard.first
+    nearest = tokens.clamp(0, logits.shape[1] - 1)
+    own = logits.logsumexp(1, keepdim=True), logits.gather(1, nearest) * (nearest == tokens)
+    stacked = shard.stack(torch.cat(own, 1))
+    return stacked[..., 1:].sum(0) - stacked[..., :1].logsumexp(0)
+
+
+def best_guesses(logits: Tensor, shard: Shard) -> Tensor:
+    best, tokens = logits.max(1)
+    winners = shard.stack(best).argmax(0, keepdim=True)
+    return shard.stack(tokens + shard.first).gather(0, winners)[0]

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
+from codistill import Teams
 from codistill.bert.base import Bert
 from codistill.bert.batch import Batch
 from codistill.data.hdf5 import Limits
@@ -14,6 +14,8 @@ from codistill.data.rows import Rows
 from codistill.data.shards import Reader, Shard
 from codistill.losses import Shard as Columns
 from codistill.losses.logits import row_chunks, shard_of
+from codistill.losses.sparse import best_guesses, log_probabilities
+from codistill.training.agreement import Agreement
 from codistill.training.precision import autocast
 
 
@@ -36,14 +38,15 @@ def held_out_rows(
 
 @torch.no_grad()
 def evaluate(
-    model: Bert, batches: Iterable[Rows | None], precision: str, group: ProcessGroup | None = None
+    model: Bert, batches: Iterable[Rows | None], precision: str, teams: Teams | None = None
 ) -> dict[str, float]:
-    """Means over masked tokens and over sequences. With `group`, over all its ranks' batches.
+    """Means over masked tokens and over sequences. With `teams`, over a whole team's batches.
 
     For None the model runs but nothing counts, which keeps a sharded model's ranks in step.
     """
     device = next(model.parameters()).device
     sums = torch.zeros(2, 3, dtype=torch.float64, device=device)  # [head, (rows, loss, hits)]
+    agreement = Agreement(teams) if teams and teams.num_teams > 1 else None
     was_training = model.training
     model.eval()
     for rows in batches:
@@ -54,22 +57,21 @@ def evaluate(
             logits, columns = outputs[head], shard_of(outputs[head])
             labels = columns.all_rows(batch.labels[head])
             for chunk in row_chunks(logits):
-                sums[n] += _score(logits[chunk].float(), labels[chunk], columns)
+                part = logits[chunk].float(), labels[chunk], columns
+                sums[n] += _score(*part)
+                if agreement and head == "mlm":
+                    agreement.add(*part)
     model.train(was_training)
-    if group is not None:
-        dist.all_reduce(sums, group=group)
+    if teams:
+        dist.all_reduce(sums, group=teams.team_group)
     (mlm_loss, mlm_accuracy), (_, nsp_accuracy) = (sums[:, 1:] / sums[:, :1].clamp(min=1)).tolist()
     results = {"eval_mlm_loss": mlm_loss, "eval_mlm_accuracy": mlm_accuracy}
-    return results | ({"eval_nsp_accuracy": nsp_accuracy} if "nsp" in model.heads else {})
+    results |= {"eval_nsp_accuracy": nsp_accuracy} if "nsp" in model.heads else {}
+    return results | (agreement.results() if agreement else {})
 
 
 def _score(logits: Tensor, labels: Tensor, columns: Columns) -> Tensor:
     """The rows, their summed cross-entropy, and how many were guessed right."""
-    labels = labels - columns.first
-    nearest = labels.clamp(0, logits.shape[1] - 1)
-    right = logits.gather(1, nearest[:, None])[:, 0] * (nearest == labels)
-    best, guesses = logits.max(1)
-    own = torch.stack((logits.logsumexp(1), right, best, guesses == labels))
-    totals, right, best, hits = columns.stack(own).unbind(1)
-    losses, hits = totals.logsumexp(0) - right.sum(0), hits.gather(0, best.argmax(0, keepdim=True))
-    return torch.stack((torch.ones_like(losses), losses, hits[0])).sum(1)
+    losses = -log_probabilities(logits, labels[:, None], columns)[:, 0]
+    hits = best_guesses(logits, columns) == labels
+    return torch.stack((torch.ones_like(losses), losses, hits)).sum(1)

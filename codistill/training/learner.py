@@ -19,6 +19,7 @@ from codistill.training.optimizer import Optimizer
 from codistill.training.options import TrainOptions
 from codistill.training.partners import Partners
 from codistill.training.precision import LossScale, autocast
+from codistill.training.stopwatch import Stopwatch
 from codistill.training.teacher.lesson import Lesson
 from codistill.training.teacher.tutor import Tutor
 
@@ -48,13 +49,9 @@ class Learner:
         partners: Partners,
         tutor: Tutor | None = None,
     ) -> None:
-        self.model, self.teams, self.precision = layout.place(model), layout.teams, precision
-        self.device, self.options, self.partners, self.tutor = (
-            layout.device,
-            options,
-            partners,
-            tutor,
-        )
+        self.model, self.teams, self.device = layout.place(model), layout.teams, layout.device
+        self.options, self.precision = options, precision
+        self.partners, self.tutor = partners, tutor
         if self.device.type == "cpu":
             reuse_freed_memory()
             limit_kernel_caches()
@@ -63,7 +60,8 @@ class Learner:
         self.replica = Replica(model, layout, list(extras.values()))
         if isinstance(self.replica.module, DistributedDataParallel):
             self._settle_buckets()
-        self.co = partners.codistiller(model, layout)
+        self.clock = Stopwatch()
+        self.co = partners.codistiller(model, layout, self.clock)
         self.outer = partners.diloco(model, layout.teams)
         self.divergence = options.exchange.divergence
         weights = dict(model.named_parameters()) | extras
@@ -99,11 +97,13 @@ class Learner:
                     with autocast(self.device, self.precision):
                         self.co.prefetch(upcoming, during=loss)
                 loss.backward()
-        skipped = self.optimizer.step(rate, self.loss_scale.value)
-        self.loss_scale.update(skipped)
-        self.co.step()
-        if self.outer:
-            self.outer.step()
+        with self.clock("optimizer"):
+            skipped = self.optimizer.step(rate, self.loss_scale.value)
+            self.loss_scale.update(skipped)
+        with self.clock("exchange"):
+            self.co.step()
+            if self.outer:
+                self.outer.step()
 
         means = (sums * shares[:, None]).double()
         sent = means.new_full((1,), self._newly_sent())

@@ -8,10 +8,14 @@ from torch import Tensor
 
 from codistill.training.learner import LOSSES, StepResult
 from codistill.training.options import TrainOptions
+from codistill.training.stopwatch import Stopwatch
 
 
 class Meter:
-    def __init__(self, device: torch.device, heads: Sequence[str], options: TrainOptions) -> None:
+    def __init__(
+        self, device: torch.device, heads: Sequence[str], options: TrainOptions, clock: Stopwatch
+    ) -> None:
+        self.clock = clock
         # The losses to report, and their factors in the total.
         self.weights = {f"{head}_loss": options.task_weight for head in heads}
         self.weights["peer_loss"] = options.distillation_weight
@@ -52,16 +56,23 @@ class Meter:
             "distillation_loss": means["peer_loss"] + means["teacher_loss"],
             "tokens_per_second": speed,
             "elapsed_seconds": elapsed,
+            **{f"{part}_seconds": round(spent, 4) for part, spent in self.clock.seconds.items()},
             "cross_team_bytes": int(sent),
             "skipped_steps": int(skipped),
         }
 
     def state_dict(self) -> dict[str, Tensor]:
-        elapsed = torch.tensor(self.elapsed, dtype=torch.float64)
-        return {"meter.window": self.window, "meter.totals": self.totals, "meter.elapsed": elapsed}
+        times = {"elapsed": self.elapsed} | {
+            f"seconds.{k}": v for k, v in self.clock.seconds.items()
+        }
+        state = {name: torch.tensor(value, dtype=torch.float64) for name, value in times.items()}
+        state |= {"window": self.window, "totals": self.totals}
+        return {f"meter.{name}": value for name, value in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         saved = state["meter.window"]  # It may hold only the first few of the losses.
         self.window[: len(saved) - 1], self.window[-1] = saved[:-1], saved[-1]
         self.totals.copy_(state["meter.totals"])
+        for part in self.clock.seconds:
+            self.clock.seconds[part] = float(state.get(f"meter.seconds.{part}", 0))
         self._start_clock(float(state["meter.elapsed"]))

@@ -33,6 +33,7 @@ _SHOWN = {
     "eval_mlm_loss": "held-out mlm {:.3f}",
     "eval_mlm_accuracy": "accuracy {:.1%}",
     "eval_nsp_accuracy": "nsp accuracy {:.1%}",
+    "eval_agreement": "agreement {:.1%}",
 }
 
 

@@ -93,12 +93,13 @@ class Models:
                     )
 
     def starting(self, options: TrainOptions, start: Start, team: int) -> Bert:
-        torch.manual_seed(derive_seed(start.position.seed, "weights", team))
+        drawn_by = 0 if options.swap_pull else team  # Unrelated weights cannot be averaged.
+        torch.manual_seed(derive_seed(start.position.seed, "weights", drawn_by))
         model = build_model(self.configs[team])
         if start.snapshot:
             source = start.sources[options.job_teams.index(team)]
             model.load_state_dict(start.snapshot.read(source, "model"))
-        elif saved := _initial(options, team):
+        elif saved := _initial(options, drawn_by):
             # The plan has already reported what is missing, which keeps its fresh values.
             model.load_state_dict(saved.fitted(model.config, lambda _: None), strict=False)
         return model
@@ -198,8 +199,9 @@ def _check_teams_fit(options: TrainOptions, configs: list[BertConfig]) -> None:
             f"the teams' models have vocab_size {' and '.join(map(str, sorted(sizes)))}, but "
             "they need one vocabulary; leave vocab_size out of each --config_file"
         )
-    if options.diloco_steps and len(set(configs)) > 1:
-        raise InputError("--diloco_steps averages weights, so every team needs one --config_file")
+    for flag in ("diloco_steps", "swap_pull"):
+        if getattr(options, flag) and len(set(configs)) > 1:
+            raise InputError(f"--{flag} averages weights, so every team needs one --config_file")
     shards, (tokens,) = options.tensor_parallel_size, sizes
     if -(-tokens // shards) * (shards - 1) >= tokens:
         raise InputError(f"--tensor_parallel_size {shards} leaves a rank none of {tokens} tokens")

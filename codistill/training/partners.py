@@ -4,13 +4,18 @@ import dataclasses
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
+
+from torch import nn
 
 from codistill import Codistiller, DiLoCo, SharedFolder, Teams
 from codistill.bert.base import Bert
+from codistill.bert.batch import Batch
 from codistill.bert.model import skeleton
 from codistill.training.layout import Layout
 from codistill.training.models import Models
 from codistill.training.options import TrainOptions
+from codistill.training.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -28,14 +33,17 @@ class Partners:
     def works_ahead(self) -> bool:
         return self.options.online_distillation == "overlap"
 
-    def codistiller(self, model: Bert, layout: Layout) -> Codistiller:
+    def codistiller(self, model: Bert, layout: Layout, clock: Stopwatch) -> Codistiller:
         def peer_model(team: int) -> Bert:
             return layout.place(skeleton(self.models.configs[team]).to_empty(device="cpu"))
 
+        def forward(peer: nn.Module, batch: Batch) -> Any:
+            with clock("peer"):
+                return peer(batch)
+
         settings = dataclasses.asdict(self.options.exchange)
-        return Codistiller(
-            model, layout.teams, peer_model=peer_model, folder=self._folder(), **settings
-        )
+        settings["folder"] = self._folder()
+        return Codistiller(model, layout.teams, peer_model=peer_model, forward=forward, **settings)
 
     def diloco(self, model: Bert, teams: Teams) -> DiLoCo | None:
         options = self.options

@@ -36,7 +36,8 @@ class Trainer(ExitStack):
         self.layout = Layout(teams, device, options.fsdp)
         tutor, self.lessons = engage(plan, self.layout, plan.models.configs[self.team].hidden_size)
         self.learner = self._make_learner(tutor)
-        self.meter = Meter(device, self.learner.model.heads, options)
+        self.clock = self.learner.clock
+        self.meter = Meter(device, self.learner.model.heads, options, self.clock)
         self._restore()
         self.meals = self.enter_context(closing(feed(plan, self.team, teams.team_rank, device)))
         self.log: MetricsLog | None = None
@@ -59,7 +60,8 @@ class Trainer(ExitStack):
             if self.plan.held_out and (self._due(options.eval_steps) or self._due_by_samples()):
                 self._evaluate()
             if self._due(options.num_steps_per_checkpoint, options.first_checkpoint_step):
-                self._save()
+                with self.clock("snapshot"):
+                    self._save()
         self._save()
         if self.log:
             self.log.finish(self.at.step)
@@ -82,7 +84,8 @@ class Trainer(ExitStack):
     def _step(self, rate: float) -> None:
         at, teams = self.at, self.teams
         self.monitor.waiting_for("its batch from the shards")
-        meal = next(self.meals)
+        with self.clock("data"):
+            meal = next(self.meals)
         self.monitor.waiting_for(self._step_needs())
         # Dropout is a function of the step, as the data is. So there is no generator to save.
         torch.manual_seed(derive_seed(at.seed, "dropout", self.team, teams.team_rank, at.step))
@@ -109,12 +112,13 @@ class Trainer(ExitStack):
             self.log.write(self.at.step, row)
 
     def _evaluate(self) -> None:
-        self.monitor.waiting_for("its team's evaluation")
+        self.monitor.waiting_for("the evaluation, in which all teams take part")
         batches, teams = self.plan.held_out, self.teams
         share = batches[teams.team_rank :: teams.team_size]
         fillers = [None] * (len(batches[:: teams.team_size]) - len(share)) * self.layout.sharded
         model, precision = self.learner.model, self.plan.precision
-        results = evaluate(model, [*share, *fillers], precision, teams.team_group)
+        with self.clock("evaluation"):
+            results = evaluate(model, [*share, *fillers], precision, teams)
         self.learner.replica.reshard()
         self._record(results)
         if self.options.reaches_target(results) and self.at.step < self.plan.stop_step:

@@ -20,6 +20,7 @@ _FLAGS = {
     "topology": "topology",
     "weight_format": "swap_precision",
     "delay": "swap_delay",
+    "pull": "swap_pull",
     "payload": "logit_payload",
     "payload_size": "logit_payload_size",
 }
@@ -41,6 +42,12 @@ class TeamOptions:
     )
     distillation_temperature: float = option("softens both distributions", 1.0, above=0)
     peer_dropout: bool = option("run the peer with dropout", False)
+    swap_pull: float = option(
+        "start alike, and at each swap move this share of the way to the peers",
+        0.0,
+        least=0,
+        most=1,
+    )
     topology: Topology = option("learn from all the other teams, or from the next only", "all")
 
     swap_precision: WeightFormat | None = option(

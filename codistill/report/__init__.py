@@ -1,0 +1,1 @@
+"""Pictures and a page, for one run or for a comparison."""
