@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 . launch/setup.sh dev
-pytest "$@"
+pytest --numprocesses auto --maxprocesses 4 --dist loadfile "$@"

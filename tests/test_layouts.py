@@ -41,7 +41,8 @@ def assert_same_to_rounding(run, expected):
 def test_each_layout_matches_the_unsharded_run(
     train, tmp_path, assets, ranks, config, options, layouts
 ):
-    options |= {"config_file": assets / f"{config}.json", "eval_steps": 4, "eval_batch_size": 7}
+    options = options | {"config_file": assets / f"{config}.json"}
+    options |= {"eval_steps": 4, "eval_batch_size": 7}
     train(ranks, output_dir=tmp_path / "plain", **options).succeeds()
     for n, layout in enumerate(layouts):
         job = train(ranks, output_dir=tmp_path / str(n), **options, **layout).succeeds()
