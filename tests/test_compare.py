@@ -9,9 +9,12 @@ import sys
 from html.parser import HTMLParser
 
 import pytest
-from harness import flags, rows, snapshot, start_training, until, weights
+from harness import ROOT, flags, rows, snapshot, start_training, until, weights
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 from PIL import Image
 
+from codistill.commands import main
 from codistill.commands.train import parse_options
 from codistill.comparison.methods import choose_methods
 from codistill.comparison.results import Comparison, Outcome, Run
@@ -186,3 +189,17 @@ def test_a_runs_report(run, base_options, assets, tmp_path, printed, refused):
     assert "is not a report's" in refused("report", run, "--output_dir", tmp_path)
     shutil.rmtree(run)
     assert "does not exist" in refused("report", run)
+
+
+def test_a_logarithmic_axis_has_plain_labels(monkeypatch, tmp_path):
+    labels, save = [], Figure.savefig
+
+    def spy(figure, *arguments, **options):
+        save(figure, *arguments, **options)
+        labels.extend(text.get_text() for text in figure.findobj(Text))
+
+    monkeypatch.setattr(Figure, "savefig", spy)
+    published = ROOT / "benchmarks" / "regimes" / "results" / "plentiful"
+    main(["report", str(published), f"--output_dir={tmp_path}"])
+    assert "100M" in labels
+    assert not [label for label in labels if "mathdefault" in label]

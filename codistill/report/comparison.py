@@ -27,9 +27,11 @@ def comparison_page(title: str, comparison: Comparison) -> Page:
     caption = "Bands run from the best seed to the worst. The dotted line is the target."
     with page.chart("loss", "Held-out loss against each cost", caption, 4) as panels:
         for panel, (name, label) in zip(panels, axes.items(), strict=True):
-            _curves(panel, comparison, [each.series(name) for each in outcomes.values()], label)
-        if any(each.series("bytes").any() for each in outcomes.values()):
-            panels[-1].set_xscale("log", nonpositive="mask")
+            costs = [each.series(name) for each in outcomes.values()]
+            if name == "bytes" and any(cost.any() for cost in costs):
+                panel.set_xscale("log")
+                costs = [np.where(cost > 0, cost, np.nan) for cost in costs]
+            _curves(panel, comparison, costs, label)
         _legend(panels[0], outcomes)
     link = f"{comparison.link_mbps:,g} Mbit/s"
     caption = (
@@ -52,6 +54,7 @@ def _curves(panel: Axes, comparison: Comparison, costs: list[np.ndarray], label:
     panel.axhline(comparison.target, color="grey", linestyle=":")
     panel.set(xlabel=label, ylabel="held-out loss")
     panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+    panel.xaxis.set_minor_formatter("")
     # The first quarter falls so steeply that it would flatten every difference that lasts.
     later = np.concatenate([loss[:, loss.shape[1] // 4 :].ravel() for loss in losses])
     if (later := later[np.isfinite(later)]).size and (span := np.ptp(later)):
