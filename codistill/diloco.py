@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from codistill.errors import InputError
-from codistill.sharding import fill, local, part_of, whole
+from codistill.sharding import fill, local, part_for, whole
 from codistill.teams import Teams, unwrap
 
 
@@ -68,7 +68,7 @@ class DiLoCo:
         changes = {name: anchor - self._weights[name] for name, anchor in self._anchors.items()}
         for name, mean in self._across_teams(changes, self._mean).items():
             anchor, velocity = local(self._anchors[name]), local(self._velocities[name])
-            mean = local(part_of(mean, self._anchors[name]))
+            mean = part_for(self._anchors[name], mean)
             velocity.mul_(self._momentum).add_(mean)
             anchor.sub_(mean.add_(velocity, alpha=self._momentum), alpha=self._lr)
             local(self._weights[name]).copy_(anchor)

@@ -15,14 +15,6 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def part_of(values: Tensor, like: Tensor) -> Tensor:
-    """Whole `values`, on the device of `like` and cut as it is. Nothing is sent."""
-    if not isinstance(like, DTensor):
-        return values.to(like.device)
-    values = values.to(like.device)
-    return distribute_tensor(values, like.device_mesh, like.placements, src_data_rank=None)
-
-
 def sharded_like(part: Tensor, like: Tensor) -> Tensor:
     """This rank's `part` of a tensor that is cut as `like` is."""
     if not isinstance(like, DTensor):
@@ -32,9 +24,11 @@ def sharded_like(part: Tensor, like: Tensor) -> Tensor:
 
 
 def part_for(tensor: Tensor, values: Tensor) -> Tensor:
-    """What goes with this rank's part of `tensor`, of `values` that may be whole."""
-    sharded = isinstance(tensor, DTensor) and not isinstance(values, DTensor)
-    return local(part_of(values, tensor) if sharded else values)
+    """This rank's part of `values`, cut as `tensor` is if they are whole. Nothing is sent."""
+    if isinstance(tensor, DTensor) and not isinstance(values, DTensor):
+        layout = tensor.device_mesh, tensor.placements
+        values = distribute_tensor(values.to(tensor.device), *layout, src_data_rank=None)
+    return local(values)
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 
-from codistill.data.hdf5 import BLOCK_ROWS, Limits
+from codistill.data.hdf5 import Limits
 from codistill.data.shards import Reader, Shard, Splits
 from codistill.errors import InputError
 
@@ -31,8 +31,7 @@ def _describe(shard: Shard, limits: Limits) -> tuple[str, np.ndarray]:
     with closing(Reader([shard], limits)) as reader:
         rows = reader.summary(0).rows
         counts, longest, highest = np.array([rows, 0, 0, 0]), 0, 0
-        for number in range(-(-rows // BLOCK_ROWS)):
-            block = reader.block(0, number)
+        for block in reader.in_order():
             counts += 0, block.size, block.lengths.sum(), (block.labels >= 0).sum()
             longest = max(longest, block.lengths.max())
             highest = max(highest, block.input_ids.max(), block.labels.max())

@@ -28,10 +28,9 @@ class DensePayload:
 class CompactPayload(DensePayload):
     """Each row is its fp32 numbers, then its tokens. Ranks that share a vocabulary share rows."""
 
-    def __init__(self, logits: Logits, settings: Settings) -> None:
+    def __init__(self, logits: Logits, settings: Settings, classes: int) -> None:
         self.settings, self.shard = settings, shard_of(logits)
-        classes = self.shard.classes or logits.shape[1]
-        self.tokens = settings.payload_size or default_tokens(settings.payload, classes)
+        self.tokens = tokens_for(settings, classes)
         self.token_type = _token_type(classes)
         self.numbers = self.tokens + 1 if settings.payload == "topk" else 1
         if settings.payload == "sampled":
@@ -64,10 +63,14 @@ def payload_for(logits: Logits, settings: Settings) -> DensePayload:
     """A head with so few classes that nothing would be saved goes whole."""
     classes = shard_of(logits).classes or logits.shape[1]
     if settings.payload != "dense":
-        tokens = settings.payload_size or default_tokens(settings.payload, classes)
+        tokens = tokens_for(settings, classes)
         if row_bytes(settings.payload, tokens, classes) < 4 * classes:
-            return CompactPayload(logits, settings)
+            return CompactPayload(logits, settings, classes)
     return DensePayload()
+
+
+def tokens_for(settings: Settings, classes: int) -> int:
+    return settings.payload_size or default_tokens(settings.payload, classes)
 
 
 def default_tokens(payload: str, classes: int) -> int:

@@ -45,19 +45,23 @@ class WeightSwap(TargetSource):
         return self.peers.predict(inputs, self.link.peers) if ready else []
 
     def work_ahead(self, step: int, inputs: Any) -> None:
-        landing = self._swap and (self._swap.due <= step or self.settings.swap_due(step))
+        landing = self._landing(step)
         blocking = self.settings.swap_due(step) and not self.settings.steps_in_flight
         if self.received and self.settings.runs_peers and not landing and not blocking:
             self.peers.work_ahead(inputs, self.link.peers)
 
     def advance(self, step: int) -> None:
-        leaving = self.settings.swap_due(step)
-        if self._swap and (self._swap.due <= step or leaving):
-            self._install(self._swap, self.settings.pull)
+        if swap := self._landing(step):
+            self._install(swap, self.settings.pull)
         if step <= self.settings.burnin_steps:  # A second burn-in outdates the peers.
             self.received = False
-        if leaving:
+        if self.settings.swap_due(step):
             self._send(step)
+
+    def _landing(self, step: int) -> _Swap | None:
+        """The swap in flight, if it is due or must make way for the next."""
+        swap = self._swap
+        return swap if swap and (swap.due <= step or self.settings.swap_due(step)) else None
 
     def _send(self, step: int, mid_step: bool = False) -> None:
         payload = wire.encode(self.model, self.format, self._device)

@@ -14,7 +14,7 @@ from codistill.errors import InputError
 from codistill.losses.divergence import Chunk, Divergence, whole_kl
 from codistill.losses.fused import Term, head_loss, without_autocast
 from codistill.losses.logits import FLOOR, Projection, Shard, floored, row_chunks
-from codistill.sharding import local
+from codistill.sharding import local, whole
 
 # With no product to feed, a chunk is best small enough to stay in a CPU's cache.
 _CPU_CHUNK = 1 << 18
@@ -109,7 +109,7 @@ def fused_kd_loss(
             bias = F.pad(weight.new_zeros(0).float() if bias is None else bias, (0, 1), value=FLOOR)
         return Projection(hidden, weight, bias, Shard(group))
 
-    own, theirs = (_take(_rows(_replicated(h)), rows) for h in (student_hidden, teacher_hidden))
+    own, theirs = (_take(_rows(whole(h)), rows) for h in (student_hidden, teacher_hidden))
     if group is not None:
         own = _SumGradient.apply(own, group)
     target = project(theirs, teacher_weight, teacher_bias)
@@ -154,10 +154,6 @@ def _group_of(student: Tensor, teacher: Tensor, dim: int) -> ProcessGroup | None
     )
 
 
-def _replicated(hidden: Tensor) -> Tensor:
-    return hidden.full_tensor() if isinstance(hidden, DTensor) else hidden
-
-
 def _counted(tensor: Tensor, mask: Tensor | None) -> Tensor | None:
     """The indices of the rows that count, or None for all."""
     if mask is None:
@@ -166,7 +162,7 @@ def _counted(tensor: Tensor, mask: Tensor | None) -> Tensor | None:
         raise InputError(
             f"the mask is {list(mask.shape)} but the rows are {list(tensor.shape[:-1])}"
         )
-    return _replicated(mask).reshape(-1).nonzero()[:, 0].to(tensor.device)
+    return whole(mask).reshape(-1).nonzero()[:, 0].to(tensor.device)
 
 
 def _rows(tensor: Tensor) -> Tensor:

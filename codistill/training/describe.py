@@ -3,7 +3,7 @@
 from codistill.bert.config import BertConfig
 from codistill.bert.model import skeleton
 from codistill.exchange.folder import DEFAULT_STALE_SWAPS
-from codistill.exchange.payloads import default_tokens, row_bytes
+from codistill.exchange.payloads import row_bytes, tokens_for
 from codistill.training.options import TrainOptions
 from codistill.training.plan import Plan
 from codistill.training.schedule import Schedule
@@ -85,7 +85,7 @@ def _exchange(plan: Plan) -> str:
 def _traffic(plan: Plan) -> str:
     options, exchange, classes = plan.options, plan.options.exchange, plan.models.vocab_size
     if exchange.payload != "dense":
-        tokens = exchange.payload_size or default_tokens(exchange.payload, classes)
+        tokens = tokens_for(exchange, classes)
         size = row_bytes(exchange.payload, tokens, classes)
         return f"{tokens} {exchange.payload} tokens ({size} bytes) a prediction, on shared batches"
     if exchange.mode == "logit":

@@ -23,6 +23,7 @@ from codistill.recipes import find_preset, listed_paths
 from codistill.seeds import derive_seed
 from codistill.training.options import TrainOptions
 from codistill.training.saved import Given, SavedModel, check_same_vocabulary, open_model
+from codistill.training.snapshots.format import config_setting
 from codistill.training.snapshots.older import optimizer_state
 from codistill.training.snapshots.resume import Start
 from codistill.training.teacher.choice import Teacher, open_teacher
@@ -76,9 +77,7 @@ class Models:
 
     def settings(self, options: TrainOptions) -> dict:
         """The job's first model, and every team's if they differ."""
-        every = [config.to_json() for config in self.configs]
-        for each in every:
-            del each["architectures"]
+        every = [config_setting(config) for config in self.configs]
         return {"model": every[options.job_teams[0]], "models": every if self.differ else None}
 
     def check_shapes(self, options: TrainOptions, start: Start) -> None:
@@ -97,8 +96,7 @@ class Models:
         torch.manual_seed(derive_seed(start.position.seed, "weights", drawn_by))
         model = build_model(self.configs[team])
         if start.snapshot:
-            source = start.sources[options.job_teams.index(team)]
-            model.load_state_dict(start.snapshot.read(source, "model"))
+            model.load_state_dict(start.snapshot.read(start.source_of(team, options), "model"))
         elif saved := _initial(options, drawn_by):
             # The plan has already reported what is missing, which keeps its fresh values.
             model.load_state_dict(saved.fitted(model.config, lambda _: None), strict=False)
@@ -107,7 +105,7 @@ class Models:
     def starting_state(self, options: TrainOptions, start: Start, team: int) -> dict[str, Tensor]:
         """What goes with those weights, under a snapshot's names."""
         if start.snapshot:
-            state = start.snapshot.read(start.sources[options.job_teams.index(team)], "state")
+            state = start.snapshot.read(start.source_of(team, options), "state")
             if start.regrouped:  # These are another team's peers. A fresh swap replaces them.
                 state = {k: v for k, v in state.items() if not k.startswith("codistiller.peer.")}
             afresh = options.restart_bias_correction and start.begins_phase

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from codistill.errors import InputError
-from codistill.sharding import local, part_of, sharded_like
+from codistill.sharding import local, part_for, sharded_like
 from codistill.training.lamb import Lamb
 from codistill.training.norms import Norms, ShardedNorms
 from codistill.training.options import TrainOptions
@@ -107,7 +107,7 @@ class Optimizer:
             own = self.inner.state[part] = {key: torch.zeros_like(part) for key in _MOMENTS}
             for key in _MOMENTS:
                 if f"{key}.{name}" in state:  # A teacher's projection may be new.
-                    own[key].copy_(local(part_of(state[f"{key}.{name}"], weight)))
+                    own[key].copy_(part_for(weight, state[f"{key}.{name}"]))
             own["step"] = step.to(weight.device, copy=True)
         if self.apex:  # apex counts in the group, not in each parameter's state.
             for group in self.inner.param_groups:

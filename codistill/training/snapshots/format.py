@@ -119,6 +119,11 @@ def part_name(team: int, kind: Kind) -> str:
     return f"team.{team}.{kind}.safetensors"
 
 
+def config_setting(config: BertConfig) -> dict[str, Any]:
+    """A model as a snapshot's settings hold it."""
+    return {key: value for key, value in config.to_json().items() if key != "architectures"}
+
+
 def snapshot_folder(run: Path, step: int) -> Path:
     return run / "snapshots" / f"step-{step:08d}"
 

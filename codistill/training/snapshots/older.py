@@ -14,7 +14,7 @@ from codistill.bert.pretrained import match_weights
 from codistill.errors import InputError, abridged
 from codistill.training.options import TrainOptions
 from codistill.training.saved import Given
-from codistill.training.snapshots.format import Kind, Position, Snapshot
+from codistill.training.snapshots.format import Kind, Position, Snapshot, config_setting
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,8 @@ def _as_snapshot(
     end = options.phase1_end_step if options.phase2 else None
     phase, start = (2, end) if end is not None and step > end else (1, 0)
     position = Position(options.seed, phase, start, step, (step - start) * options.train_batch_size)
-    model = config.to_json()
-    del model["architectures"]
     steps = options.max_steps if phase == options.phase else step  # The file does not say.
-    settings = {"num_teams": len(checkpoints), "max_steps": steps, "model": model}
+    settings = {"num_teams": len(checkpoints), "max_steps": steps, "model": config_setting(config)}
     every = options.distillation_steps
     swapped = -(-options.burnin_steps // every) * every < step
     paths = tuple(checkpoint.path for checkpoint in checkpoints)

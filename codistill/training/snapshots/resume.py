@@ -46,11 +46,14 @@ class Start:
     def begins_phase(self) -> bool:
         return bool(self.snapshot and self.snapshot.position.phase != self.position.phase)
 
+    def source_of(self, team: int, options: TrainOptions) -> int:
+        return self.sources[options.job_teams.index(team)]
+
     def config_of(self, team: int, options: TrainOptions) -> BertConfig:
         """As the snapshot has it, also for a team that is another job."""
         assert self.snapshot is not None
         if team in options.job_teams:
-            return self.snapshot.config(self.sources[options.job_teams.index(team)])
+            return self.snapshot.config(self.source_of(team, options))
         every = self.snapshot.settings.get("models")
         values = every[team % len(every)] if every else self.snapshot.settings["model"]
         return parse_config(values, str(self.snapshot.folder))
