@@ -82,10 +82,7 @@ def _as_snapshot(
     )
     config = given.config(first.path, first.model)
     for checkpoint in checkpoints:
-        origin = str(checkpoint.path)
-        if unused := match_weights(from_older(checkpoint.model, config), config, origin)[2]:
-            report(f"{origin} holds weights that are not used: {abridged(unused, 8)}")
-        _complete(checkpoint.model, config, checkpoint.path)
+        _complete(checkpoint.model, config, checkpoint.path, report)
         updates = int(optimizer_state(checkpoint, config)["optimizer.step"])
 
     step = updates if first.path.name.startswith("phase") else count  # MLPerf's count samples.
@@ -101,8 +98,15 @@ def _as_snapshot(
     return OlderSnapshot(first.path.parent, position, settings, {}, {}, paths, has_peer)
 
 
-def _complete(tensors: dict[str, Tensor], config: BertConfig, path: Path) -> dict[str, Tensor]:
-    ours, missing, _ = match_weights(from_older(tensors, config), config, str(path))
+def _complete(
+    tensors: dict[str, Tensor],
+    config: BertConfig,
+    path: Path,
+    report: Callable[[str], None] | None = None,
+) -> dict[str, Tensor]:
+    ours, missing, unused = match_weights(from_older(tensors, config), config, str(path))
+    if unused and report:
+        report(f"{path} holds weights that are not used: {abridged(unused, 8)}")
     if missing:
         raise InputError(f"cannot resume from {path}, which lacks {abridged(missing)}")
     return ours
