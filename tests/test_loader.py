@@ -1,11 +1,14 @@
+import signal
 import zipfile
 
 import h5py
 import numpy as np
 import pytest
+from harness import Ranks
 from hypothesis import given
 from hypothesis import strategies as st
 
+from codistill.data import loader
 from codistill.data.hdf5 import BLOCK_ROWS, Limits
 from codistill.data.loader import Request, Samples, prefetch
 from codistill.data.masking import Masker
@@ -97,6 +100,21 @@ def test_four_workers_on_a_zip_give_the_folders_batches(folder, tmp_path, compre
     plain = list(prefetch(samples(folder / "*.hdf5"), requests, workers=0))
     assert_same_rows(concatenate(zipped), concatenate(plain))
     assert sorted(concatenate(zipped).input_ids[:2150, 1]) == list(range(1000, 3150))
+
+
+def signal_starting_workers(rank, folder):
+    def start(worker, inner=loader._outlast_signals):
+        signal.raise_signal(signal.SIGTERM)
+        inner(worker)
+
+    loader._outlast_signals = start
+    requests = [Request(7, first, 100) for first in (0, 100)]
+    assert [rows.size for rows in prefetch(samples(folder), requests, workers=2)] == [100, 100]
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+def test_a_worker_outlasts_a_signal_that_comes_as_it_starts(folder):
+    Ranks(1, signal_starting_workers, folder).succeeds()
 
 
 def test_shards_are_sorted_by_the_last_word_in_their_paths(tmp_path):

@@ -16,6 +16,7 @@ from codistill.data.order import Order
 from codistill.data.rows import Rows, concatenate
 from codistill.data.shards import Reader, Shard
 from codistill.errors import InputError
+from codistill.host import STOP_SIGNALS
 
 
 class Request(NamedTuple):
@@ -80,7 +81,13 @@ def prefetch(samples: Samples, requests: Iterable[Request], workers: int) -> Ite
         collate_fn=_unchanged,
         worker_init_fn=_outlast_signals,
     )
-    for rows in loader:
+    # Workers inherit the mask, which shields them until `_outlast_signals` has run.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        answers = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    for rows in answers:
         if isinstance(rows, InputError):
             raise rows
         yield rows
@@ -92,7 +99,7 @@ def _unchanged(rows: Any) -> Any:
 
 def _outlast_signals(worker: int) -> None:
     """Schedulers signal every process of a job. Workers end with their rank, not before it."""
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_rank, daemon=True).start()
 

@@ -19,10 +19,9 @@ from torch.distributed import DistError, Store
 
 from codistill import Teams
 from codistill.errors import InputError, abridged, notice
+from codistill.host import STOP_SIGNALS
 from codistill.training.job.rendezvous import Member
 from codistill.training.job.sharing import barrier
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 _POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 4.0
