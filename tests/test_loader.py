@@ -140,6 +140,15 @@ def test_dynamic_masks_are_fresh_and_depend_only_on_the_sample(folder):
     assert_same_rows(parts, fresh)
 
 
+@given(st.integers(1, 8), st.lists(st.integers(1, 512), min_size=8, max_size=200))
+def test_dealt_parts_cover_the_rows_and_differ_by_less_than_one_row(parts, lengths):
+    lengths = np.array(lengths[: len(lengths) // parts * parts])
+    hands = [Request(0, 0, len(lengths), n, parts).deal(lengths) for n in range(parts)]
+    assert sorted(np.concatenate(hands)) == list(range(len(lengths)))
+    assert len({len(hand) for hand in hands}) == 1
+    assert np.ptp([lengths[hand].sum() for hand in hands]) <= np.ptp(lengths)
+
+
 def test_special_tokens_inferred_from_rows_are_the_vocabularys(assets):
     vocabulary = Vocabulary.read(assets / "phase1" / "vocab.txt")
     inferred = Masker.from_rows(samples(assets / "phase1").read(Request(0, 0, 50)), len(vocabulary))

@@ -24,6 +24,17 @@ class Request(NamedTuple):
     """Names the stream."""
     first: int
     size: int
+    part: int = 0
+    parts: int = 1
+    """The rows are dealt into this many parts, of which only `part` is wanted."""
+
+    def deal(self, lengths: np.ndarray) -> np.ndarray:
+        """The part's rows. Longest first, they go to and fro, which evens out the tokens."""
+        if self.parts == 1:
+            return np.arange(len(lengths))
+        turns = np.arange(len(lengths)) % (2 * self.parts)
+        mine = np.minimum(turns, 2 * self.parts - 1 - turns) == self.part
+        return np.sort(np.argsort(-lengths, kind="stable")[mine])
 
 
 class Samples(Dataset):
@@ -41,7 +52,7 @@ class Samples(Dataset):
 
     def locate(self, request: Request) -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
         """Runs of `(shard, block, sequences in the block, how many each sample has)`."""
-        for shard, block, index in self.order.locate(*request):
+        for shard, block, index in self.order.locate(request.seed, request.first, request.size):
             yield shard, block, *self.reader.sequences(shard, block, index)
 
     def read(self, request: Request) -> Rows:
@@ -50,12 +61,13 @@ class Samples(Dataset):
             (self.reader.block(s, b).take(n), counts) for s, b, n, counts in self.locate(request)
         ]
         rows = concatenate([rows for rows, _ in runs])
+        rows = rows.take(dealt := request.deal(rows.lengths))
         if self.masker:
             counts = np.concatenate([counts for _, counts in runs])
             samples = np.repeat(np.arange(request.size), counts)
-            within = np.arange(rows.size) - np.searchsorted(samples, samples)
+            within = np.arange(len(samples)) - np.searchsorted(samples, samples)
             keys = request.first + samples + (within << 48)
-            rows = self.masker.mask(rows, (rows.labels >= 0).sum(1), request.seed, keys)
+            rows = self.masker.mask(rows, (rows.labels >= 0).sum(1), request.seed, keys[dealt])
         return rows
 
     def load(self, request: Request) -> Any:

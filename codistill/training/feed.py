@@ -8,12 +8,15 @@ import numpy as np
 import torch
 
 from codistill.bert.batch import Batch, packing_order, send
+from codistill.data.hdf5 import BLOCK_ROWS
 from codistill.data.loader import Request, prefetch
 from codistill.data.rows import Rows
 from codistill.seeds import derive_seed
 from codistill.training.plan import Plan
 from codistill.training.snapshots.format import Position
 from codistill.training.teacher.lesson import Lesson
+
+_MOST_NEIGHBOURS = 8
 
 
 class Meal(NamedTuple):
@@ -35,11 +38,18 @@ def positions(plan: Plan) -> Iterator[Position]:
 
 
 def request(plan: Plan, at: Position, team: int, team_rank: int) -> Request:
-    """A team's batch is the next stretch of its stream, and each rank takes a slice of it."""
+    """A team's batch is the next stretch of its stream, and each rank takes a slice of it.
+
+    A step lasts as long as its slowest rank's. So neighbours read each other's slices, as far as
+    that takes no more than a block, and deal the rows out again by length.
+    """
     size = plan.options.train_batch_size // plan.team_size
+    most = max(1, min(_MOST_NEIGHBOURS, BLOCK_ROWS // size))
+    parts = max(n for n in range(1, most + 1) if plan.team_size % n == 0)
+    part = team_rank % parts
     stream = "all" if plan.options.exchange.shares_batches(at.step) else team
     seed = derive_seed(at.seed, "data", at.phase, stream)
-    return Request(seed, at.samples + team_rank * size, size)
+    return Request(seed, at.samples + (team_rank - part) * size, parts * size, part, parts)
 
 
 def micro_batches(

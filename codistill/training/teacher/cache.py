@@ -131,7 +131,9 @@ class CachedSamples(Samples):
             if self._block is None or self._block[0] != (shard, block):
                 self._block = (shard, block), self.cache.read(shard, block, rows)
             parts.append((rows.take(index), self._block[1].take(index)))
-        return concatenate([rows for rows, _ in parts]), Stored.join([s for _, s in parts])
+        rows, stored = concatenate([r for r, _ in parts]), Stored.join([s for _, s in parts])
+        dealt = request.deal(rows.lengths)
+        return rows.take(dealt), stored.take(dealt)
 
 
 def _name(shard: int, block: int) -> str:
