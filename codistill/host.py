@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import signal
+from contextlib import suppress
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
@@ -17,6 +18,12 @@ def available_cores() -> int:
     return os.cpu_count() or 1
 
 
+def is_amd() -> bool:
+    with suppress(OSError), open("/proc/cpuinfo") as about:
+        return "AuthenticAMD" in about.read(1000)
+    return False
+
+
 def reuse_freed_memory() -> None:
     """Have glibc keep what a step frees. Otherwise the next step faults every page in again."""
     if platform.libc_ver()[0] == "glibc":
@@ -26,7 +33,7 @@ def reuse_freed_memory() -> None:
 
 
 def limit_kernel_caches() -> None:
-    """oneDNN keeps a half-precision kernel for each shape, and every batch has new shapes.
+    """oneDNN keeps a kernel for each shape, and every batch has new shapes.
 
     A step needs a few dozen; the default of 1,024 holds a gigabyte that is never used again.
     This must run before the first such product.

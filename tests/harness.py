@@ -65,10 +65,10 @@ class Ranks:
     def output(self):
         return "\n".join(self.outputs)
 
-    def wait(self, ranks=None):
+    def wait(self, ranks=None, patience=PATIENCE):
         """The exit codes of `ranks`, or of all. Whatever is left is then killed."""
         chosen = [self.processes[rank] for rank in ranks] if ranks else self.processes
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + patience
         for process in chosen:
             process.join(max(0, deadline - time.monotonic()))
         codes = [process.exitcode for process in chosen]
@@ -93,8 +93,8 @@ class Ranks:
         for process in self.processes:
             process.join()
 
-    def succeeds(self):
-        assert set(self.wait()) == {0}, self.output
+    def succeeds(self, patience=PATIENCE):
+        assert set(self.wait(patience=patience)) == {0}, self.output
         return self
 
     def is_refused(self, *phrases, ranks=None):

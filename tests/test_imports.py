@@ -12,7 +12,7 @@ LAYERS = [
     ["training"],
     ["bert", "data", "exchange", "diloco"],
     ["losses"],
-    ["teams", "collectives", "sharding", "recipes"],
+    ["teams", "collectives", "sharding", "products", "recipes"],
     ["flags", "files"],
     ["errors", "host", "seeds"],
 ]

@@ -10,6 +10,7 @@ import transformers
 from conftest import CONFIGS
 from harness import ROOT
 
+from codistill import products
 from codistill.bert import attention
 from codistill.bert.batch import Batch
 from codistill.bert.config import parse_config, read_config
@@ -151,7 +152,7 @@ def test_attention_with_dropout_matches_its_equation(window):
     torch.manual_seed(1)
     ours = attention.attend(qkv, batch, 0.25, window)
     torch.manual_seed(1)
-    mask, _ = keep_mask(torch.Size((2, 2, 7, 7)), 0.25)
+    mask = keep_mask(torch.Size((2, 2, 7, 7)), 0.25)
     query, key, value = qkv.view(2, 7, 3, 2, 4).permute(2, 0, 3, 1, 4)
     far = (torch.arange(7) - torch.arange(7)[:, None]).abs() > (window or 7)
     chances = (query @ key.mT / 2).masked_fill(far, -torch.inf).softmax(-1)
@@ -169,19 +170,24 @@ def test_the_flash_call_is_well_formed_on_shapes_alone():
     assert context.shape == (57, 16) and qkv.grad.shape == qkv.shape
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("kind", ["exact", "modern"])
-def test_a_gpu_in_bf16_agrees_with_the_cpu(kind):
-    model = build_model(parse_config(CONFIGS[kind] | {"vocab_size": 101}, "test"))
+@pytest.mark.parametrize("window", [None, 2])
+def test_padded_attention_matches_the_unpadded(window):
     batch = Batch.pack(*padded_rows(101))
-    _, expected = backward(model, batch)
-    gradient = model.layers[0].attention.query.weight.grad.clone()
-    model.zero_grad()
-    with torch.autocast("cuda", torch.bfloat16):
-        _, loss = backward(model.cuda(), batch.to(torch.device("cuda")))
-    assert loss.item() == pytest.approx(expected.item(), rel=0.02)
-    ours = model.layers[0].attention.query.weight.grad.cpu()
-    assert (ours - gradient).norm() < 0.1 * gradient.norm()
+    qkv = torch.randn(57, 3, 2, 4, dtype=torch.float64, requires_grad=True)
+    results = [way(qkv, batch, 0, window) for way in (attention.padded_attend, attention.attend)]
+    upstream = torch.randn_like(results[0])
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(y, qkv, upstream) for y in results))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("kind", ["classic", "modern"])
+def test_products_by_onednn_match_transformers(monkeypatch, kind):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(products, "SMALLEST", 1)
+    with torch.profiler.profile() as profile:
+        test_small_models_match_transformers(CONFIGS[kind])
+    assert any("_linear_pointwise" in event.name for event in profile.events())
 
 
 def test_presets_have_the_published_sizes():

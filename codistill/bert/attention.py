@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from codistill.bert.batch import Batch
 from codistill.bert.config import BertConfig
-from codistill.bert.dropout import keep_mask
+from codistill.bert.dropout import keep_factor, keep_mask
 from codistill.bert.rotary import rotate
+from codistill.products import Linear, linear
 
 
 class SelfAttention(nn.Module):
@@ -24,31 +25,24 @@ class SelfAttention(nn.Module):
     ) -> None:
         super().__init__()
         width = config.hidden_size
-        self.query, self.key, self.value, self.out = (
-            nn.Linear(width, width, bias) for _ in range(4)
-        )
+        self.query, self.key, self.value, self.out = (Linear(width, width, bias) for _ in range(4))
         self.heads, self.dropout, self.window = config.num_attention_heads, dropout, window
 
-    def forward(
-        self, x: Tensor, batch: Batch, keep: Tensor | None, angles: Tensor | None = None
-    ) -> Tensor:
-        """Attend over `x`, `[tokens, width]`. With `keep`, return only those rows."""
+    def project(self, x: Tensor, angles: Tensor | None = None) -> Tensor:
+        """From `[tokens, width]` to `[tokens, 3, heads, size]`."""
         parts = self.query, self.key, self.value
         weight = torch.cat([part.weight for part in parts])
         bias = None if self.query.bias is None else torch.cat([part.bias for part in parts])
-        qkv = F.linear(x, weight, bias).view(len(x), 3, self.heads, -1)
+        qkv = linear(x, weight, bias).unflatten(1, (3, self.heads, -1))
         # On CPUs, small half-precision products of ever-changing shapes are slower than fp32.
-        widen = qkv.is_cpu and qkv.element_size() == 2
+        if qkv.is_cpu and qkv.element_size() == 2:
+            qkv = qkv.float()
+        return qkv if angles is None else rotate(qkv, angles)
+
+    def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
+        """The context, to which the layer then applies `out`."""
         with torch.autocast("cpu", enabled=False):
-            qkv = qkv.float() if widen else qkv
-            if angles is not None:
-                qkv = rotate(qkv, angles)
-            context = attend(qkv, batch, self.dropout if self.training else 0.0, self.window)
-        return self.out(select(context, keep))
-
-
-def select(x: Tensor, keep: Tensor | None) -> Tensor:
-    return x if keep is None else x.index_select(0, keep)
+            return attend(qkv, batch, self.dropout if self.training else 0.0, self.window)
 
 
 def attend(qkv: Tensor, batch: Batch, dropout: float, window: int | None) -> Tensor:
@@ -60,16 +54,18 @@ def attend(qkv: Tensor, batch: Batch, dropout: float, window: int | None) -> Ten
         window = None
     if _has_flash(qkv.device, qkv.dtype, qkv.shape[-1]):
         return flash_attend(qkv, batch, dropout, window)
+    if not qkv.is_cpu:
+        return padded_attend(qkv, batch, dropout, window)
     sizes = [count * length for count, length in batch.runs]
     contexts = []
     for run, (count, length) in zip(qkv.split(sizes), batch.runs, strict=True):
         run = run.unflatten(0, (count, length))
         bias = None if window is None else _window_bias(length, window, qkv)
-        if dropout and qkv.device.type == "cpu":
+        if dropout:
             context = _DropoutAttention.apply(run, bias, dropout)
         else:
             query, key, value = (part.transpose(1, 2) for part in run.unbind(2))
-            context = F.scaled_dot_product_attention(query, key, value, bias, dropout)
+            context = F.scaled_dot_product_attention(query, key, value, bias)
         contexts.append(context.transpose(1, 2).reshape(count * length, -1))
     return contexts[0] if len(contexts) == 1 else torch.cat(contexts)
 
@@ -103,6 +99,21 @@ def flash_attend(qkv: Tensor, batch: Batch, dropout: float, window: int | None) 
     return context.flatten(1)
 
 
+def padded_attend(qkv: Tensor, batch: Batch, dropout: float, window: int | None) -> Tensor:
+    """Where flash cannot run, padding costs a GPU less than a launch for each length would."""
+    shape = batch.sequences, batch.max_length
+    slots = ((batch.positions == 0).cumsum(0) - 1) * batch.max_length + batch.positions
+    padded = qkv.new_zeros((shape[0] * shape[1], *qkv.shape[1:])).index_copy(0, slots, qkv)
+    query, key, value = padded.unflatten(0, shape).permute(2, 0, 3, 1, 4)
+    places = torch.arange(batch.max_length, device=qkv.device)
+    seen = places < batch.offsets.diff()[:, None, None, None]
+    if window is not None:  # Padding sees itself, since a softmax over nothing is NaN.
+        distance = (places - places[:, None]).abs()
+        seen = (seen & (distance <= window)) | (distance == 0)
+    context = F.scaled_dot_product_attention(query, key, value, seen, dropout)
+    return context.transpose(1, 2).flatten(0, 1).flatten(1).index_select(0, slots)
+
+
 def _window_bias(length: int, window: int, like: Tensor) -> Tensor:
     far = like.new_full((length, length), -torch.inf)
     return far.triu(window + 1) + far.tril(-window - 1)
@@ -122,7 +133,7 @@ class _DropoutAttention(torch.autograd.Function):
         if bias is not None:
             scores += bias
         weights = scores.softmax(-1)
-        mask, ctx.factor = keep_mask(weights.shape, rate)
+        mask, ctx.factor = keep_mask(weights.shape, rate), keep_factor(rate)
         ctx.save_for_backward(parts, weights, mask)
         return (scores.copy_(mask).mul_(weights) @ value).mul_(ctx.factor)
 

@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from codistill.bert.activations import ACTIVATIONS
 from codistill.bert.batch import Batch
 from codistill.bert.config import BertConfig
+from codistill.bert.layer import Layer
 from codistill.losses import Logits, Projection
+from codistill.products import Linear
 
 
 class Tables:
@@ -37,7 +39,7 @@ class MaskedLMHead(nn.Module):
     ) -> None:
         super().__init__()
         vocab, width = config.vocab_size, config.hidden_size
-        self.dense = nn.Linear(width, width, dense_bias)
+        self.dense = Linear(width, width, dense_bias)
         self.activation = ACTIVATIONS[activation]
         self.norm = norm
         self.decoder = None if config.tie_word_embeddings else nn.Linear(width, vocab, bias=False)
@@ -81,7 +83,7 @@ class Bert(nn.Module):
         for index in layers:
             # After the last attention, no other token can affect the loss.
             keep = batch.outputs if index == len(self.layers) - 1 else None
-            layer, arguments = self.layers[index], (x, batch, keep, *extra)
+            layer, arguments = self.layers[index], (x, batch, keep, *extra[index])
             x = (
                 checkpoint(layer, *arguments, use_reentrant=False)
                 if recompute
@@ -89,8 +91,9 @@ class Bert(nn.Module):
             )
         return x
 
-    def layer_arguments(self, batch: Batch) -> tuple[Any, ...]:
-        return ()
+    def layer_arguments(self, batch: Batch) -> list[tuple[Tensor, ...]]:
+        """What else each layer takes."""
+        return [()] * len(self.layers)
 
     def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
         """From the last layer's output to the decoder's input, and to any other head's logits."""
@@ -104,6 +107,11 @@ class Bert(nn.Module):
     def decoder(self) -> tuple[Tensor, Tensor | None]:
         """Its weight and bias."""
         return (self.mlm.decoder or self.words).weight, self.mlm.bias
+
+    def compile_layers(self) -> None:
+        for layer in self.layers:
+            if isinstance(layer, Layer):
+                layer.compiled = True
 
     def use_tables(self, tables: Tables) -> None:
         self.tables = tables

@@ -3,31 +3,36 @@
 from torch import Tensor, nn
 
 from codistill.bert.activations import ACTIVATIONS
-from codistill.bert.attention import SelfAttention, select
+from codistill.bert.attention import SelfAttention
 from codistill.bert.base import Bert, MaskedLMHead
 from codistill.bert.batch import Batch
 from codistill.bert.config import ClassicConfig
 from codistill.bert.dropout import dropout
+from codistill.bert.layer import Layer
+from codistill.products import Linear
 
 
 def _norm(config: ClassicConfig) -> nn.LayerNorm:
     return nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
 
 
-class ClassicLayer(nn.Module):
+class ClassicLayer(Layer):
     def __init__(self, config: ClassicConfig) -> None:
         super().__init__()
         self.attention = SelfAttention(config, True, config.attention_probs_dropout_prob)
         self.attention_norm = _norm(config)
-        self.up = nn.Linear(config.hidden_size, config.intermediate_size)
+        self.up = Linear(config.hidden_size, config.intermediate_size)
         self.activation = ACTIVATIONS[config.hidden_act]
-        self.down = nn.Linear(config.intermediate_size, config.hidden_size)
+        self.down = Linear(config.intermediate_size, config.hidden_size)
         self.mlp_norm = _norm(config)
         self.dropout = config.hidden_dropout_prob
 
-    def forward(self, x: Tensor, batch: Batch, keep: Tensor | None) -> Tensor:
-        update = self.attention(x, batch, keep)
-        x = self.attention_norm(select(x, keep) + dropout(update, self.dropout, self.training))
+    def before_attention(self, x: Tensor, *extra: Tensor) -> Tensor:
+        return self.attention.project(x)
+
+    def after_attention(self, x: Tensor, context: Tensor) -> Tensor:
+        update = self.attention.out(context)
+        x = self.attention_norm(x + dropout(update, self.dropout, self.training))
         update = self.down(self.activation(self.up(x)))
         return self.mlp_norm(x + dropout(update, self.dropout, self.training))
 
@@ -43,9 +48,9 @@ class ClassicBert(Bert):
         self.segments = nn.Embedding(config.type_vocab_size, width)
         self.embedding_norm = _norm(config)
         self.layers = nn.ModuleList(ClassicLayer(config) for _ in range(config.num_hidden_layers))
-        self.pooler = nn.Linear(width, width)
+        self.pooler = Linear(width, width)
         self.mlm = MaskedLMHead(config, config.hidden_act, _norm(config))
-        self.nsp = nn.Linear(width, 2)
+        self.nsp = Linear(width, 2)
 
     def initial_(self, name: str, weight: Tensor) -> None:
         nn.init.normal_(weight, std=self.config.initializer_range)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,16 +10,33 @@ from torch import Tensor
 _LEVELS = 1 << 16
 
 
-def keep_mask(shape: torch.Size, rate: float) -> tuple[Tensor, float]:
-    """A CPU mask of uint8 ones and zeros, and the factor that keeps the mean unchanged.
+def keep_mask(shape: torch.Size, rate: float) -> Tensor:
+    """A CPU mask of uint8 ones and zeros.
 
-    Each 64-bit word from torch's generator decides four elements, so the rate is rounded to a
-    multiple of 1/65536.
+    torch's generator only seeds NumPy's, which is several times faster. Each of its 64-bit words
+    decides four elements, so the rate is rounded to a multiple of 1/65536.
     """
-    dropped = min(round(rate * _LEVELS), _LEVELS - 1)
-    words = torch.empty(-(-shape.numel() // 4), dtype=torch.int64).random_(-(1 << 63), None)
-    draws = words.view(torch.int16)[: shape.numel()].view(shape)
-    return draws.ge_(dropped - _LEVELS // 2).to(torch.uint8), _LEVELS / (_LEVELS - dropped)
+    generator = np.random.SFC64(int(torch.randint(1 << 62, ())))
+    draws = generator.random_raw(-(-shape.numel() // 4)).view(np.uint16)[: shape.numel()]
+    return torch.from_numpy((draws >= _dropped(rate)).view(np.uint8)).view(shape)
+
+
+def keep_factor(rate: float) -> float:
+    """What keeps the mean unchanged under such a mask."""
+    return _LEVELS / (_LEVELS - _dropped(rate))
+
+
+def _dropped(rate: float) -> int:
+    return min(round(rate * _LEVELS), _LEVELS - 1)
+
+
+@torch.library.custom_op("codistill::keep_mask", mutates_args=())
+def _opaque_keep_mask(like: Tensor, rate: float) -> Tensor:
+    """For the compiler, which must not look inside."""
+    return keep_mask(like.shape, rate)
+
+
+_opaque_keep_mask.register_fake(lambda like, rate: like.new_empty(like.shape, dtype=torch.uint8))
 
 
 class _Masked(torch.autograd.Function):
@@ -41,4 +59,6 @@ def dropout(x: Tensor, rate: float, training: bool) -> Tensor:
         return x
     if x.device.type != "cpu":
         return F.dropout(x, rate)
-    return _Masked.apply(x, *keep_mask(x.shape, rate))
+    if torch.compiler.is_compiling():
+        return x * _opaque_keep_mask(x.detach(), rate) * keep_factor(rate)
+    return _Masked.apply(x, keep_mask(x.shape, rate), keep_factor(rate))

@@ -18,6 +18,10 @@ def skeleton(config: BertConfig) -> Bert:
         return ClassicBert(config)
 
 
+def parameter_count(config: BertConfig) -> int:
+    return sum(weight.numel() for weight in skeleton(config).parameters())
+
+
 def build_model(config: BertConfig) -> Bert:
     """A model on the CPU, with fresh weights drawn from torch's generator."""
     model = skeleton(config).to_empty(device="cpu")

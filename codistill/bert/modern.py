@@ -5,12 +5,14 @@ import math
 from torch import Tensor, nn
 
 from codistill.bert.activations import ACTIVATIONS
-from codistill.bert.attention import SelfAttention, select
+from codistill.bert.attention import SelfAttention
 from codistill.bert.base import Bert, MaskedLMHead
 from codistill.bert.batch import Batch
 from codistill.bert.config import ModernConfig
 from codistill.bert.dropout import dropout
+from codistill.bert.layer import Layer
 from codistill.bert.rotary import rotary_angles
+from codistill.products import Linear
 
 # These start smaller, so that the residual stream does not grow with depth.
 _OUTPUT_WEIGHTS = ("out.weight", "down.weight", "dense.weight", "decoder.weight")
@@ -20,29 +22,31 @@ def _norm(config: ModernConfig) -> nn.LayerNorm:
     return nn.LayerNorm(config.hidden_size, config.norm_eps, bias=config.norm_bias)
 
 
-class ModernLayer(nn.Module):
+def _is_local(config: ModernConfig, layer: int) -> bool:
+    return layer % config.global_attn_every_n_layers != 0
+
+
+class ModernLayer(Layer):
     def __init__(self, config: ModernConfig, index: int) -> None:
         super().__init__()
         self.config = config
-        local = index % config.global_attn_every_n_layers != 0
-        self.theta = config.local_rope_theta if local else config.global_rope_theta
-        window = config.local_attention // 2 if local else None
+        window = config.local_attention // 2 if _is_local(config, index) else None
         # The embeddings have just been normalised when they reach the first layer.
         self.attention_norm = _norm(config) if index else nn.Identity()
         self.attention = SelfAttention(
             config, config.attention_bias, config.attention_dropout, window
         )
         self.mlp_norm = _norm(config)
-        self.up = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
-        self.gate = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.up = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.gate = Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.activation = ACTIVATIONS[config.hidden_activation]
-        self.down = nn.Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
+        self.down = Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
 
-    def forward(
-        self, x: Tensor, batch: Batch, keep: Tensor | None, angles: dict[float, Tensor]
-    ) -> Tensor:
-        update = self.attention(self.attention_norm(x), batch, keep, angles[self.theta])
-        x = select(x, keep) + dropout(update, self.config.attention_dropout, self.training)
+    def before_attention(self, x: Tensor, *extra: Tensor) -> Tensor:
+        return self.attention.project(self.attention_norm(x), *extra)
+
+    def after_attention(self, x: Tensor, context: Tensor) -> Tensor:
+        x = x + dropout(self.attention.out(context), self.config.attention_dropout, self.training)
         normed = self.mlp_norm(x)
         gated = self.activation(self.up(normed)) * self.gate(normed)
         return x + self.down(dropout(gated, self.config.mlp_dropout, self.training))
@@ -76,13 +80,17 @@ class ModernBert(Bert):
         x = self.embedding_norm(self.embed_words(batch))
         return dropout(x, self.config.embedding_dropout, self.training)
 
-    def layer_arguments(self, batch: Batch) -> tuple[dict[float, Tensor]]:
+    def layer_arguments(self, batch: Batch) -> list[tuple[Tensor, ...]]:
         config = self.config
+        thetas = [
+            config.local_rope_theta if _is_local(config, layer) else config.global_rope_theta
+            for layer in range(len(self.layers))
+        ]
         angles = {
             theta: rotary_angles(batch.positions, batch.max_length, config.head_size, theta)
-            for theta in (config.global_rope_theta, config.local_rope_theta)
+            for theta in set(thetas)
         }
-        return (angles,)
+        return [(angles[theta],) for theta in thetas]
 
     def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
         return {"mlm": self.mlm(self.final_norm(x[batch.sequences :]))}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from codistill.bert.batch import Batch
-from codistill.bert.model import skeleton
+from codistill.bert.model import parameter_count
 from codistill.comparison.methods import Method
 from codistill.comparison.results import Comparison, Outcome, Run
 from codistill.data.rows import Rows
@@ -101,7 +101,7 @@ def _read(method: Method, plan: Plan, test_loss: float | None) -> Run:
 
     sent = at_evaluations("cross_team_bytes")
     if method.sides > options.team_count:  # Each side's share of a ring all-reduce in fp32.
-        size = sum(weight.nbytes for weight in skeleton(plan.models.configs[0]).parameters())
+        size = 4 * parameter_count(plan.models.configs[0])
         sent = steps * size * 2 * (method.sides - 1) / method.sides
     peers = len(exchange.peers_of(0, options.team_count)) * exchange.runs_peers
     with_peers = np.maximum(0, steps - exchange.burnin_steps - exchange.steps_in_flight)

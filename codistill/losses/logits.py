@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from codistill.collectives import gather_rows, stack_from_ranks
+from codistill.products import product
 
 # Elements in one chunk of logits: enough rows for an efficient matrix multiplication.
 CPU_CHUNK = 1 << 22
@@ -85,7 +85,7 @@ class Projection:
         """These rows, detached, followed by any padding columns, which are zero."""
         if rows.start in self._kept:
             return self._kept.pop(rows.start)
-        return F.linear(self.cast_hidden[rows], self.cast_weight, self._cast_bias)
+        return product(self.cast_hidden[rows], self.cast_weight, self._cast_bias)
 
     def __getitem__(self, rows: slice) -> Tensor:
         return self.padded(rows)[:, : self.shape[1]]

@@ -1,7 +1,7 @@
 """A plan in words, for start-up and for `--dry_run`."""
 
 from codistill.bert.config import BertConfig
-from codistill.bert.model import skeleton
+from codistill.bert.model import parameter_count
 from codistill.exchange.folder import DEFAULT_STALE_SWAPS
 from codistill.exchange.payloads import row_bytes, tokens_for
 from codistill.training.options import TrainOptions
@@ -17,6 +17,7 @@ def describe(plan: Plan, device: str) -> str:
     configs = plan.models.configs[: None if plan.models.differ else 1]
     shards = options.tensor_parallel_size
     layout = f", vocabulary in {shards} shards" * (shards > 1) + ", FSDP" * options.fsdp
+    layout += ", compiled" * plan.compiled
     rows = plan.settings["data"]["rows"]
     schedule = Schedule.from_options(options)
     every = f"a snapshot every {options.num_steps_per_checkpoint:,} steps"
@@ -45,10 +46,9 @@ def describe(plan: Plan, device: str) -> str:
 
 
 def _model(config: BertConfig) -> str:
-    parameters = sum(weight.numel() for weight in skeleton(config).parameters())
     return (
         f"{config.model_type}, {config.num_hidden_layers} layers × {config.hidden_size}, "
-        f"{config.vocab_size:,} tokens, {parameters / 1e6:.1f}M parameters"
+        f"{config.vocab_size:,} tokens, {parameter_count(config) / 1e6:.1f}M parameters"
     )
 
 

@@ -56,8 +56,10 @@ class ShardedTables(Tables):
 
 
 class Layout:
-    def __init__(self, teams: Teams, device: torch.device, fsdp: bool = False) -> None:
-        self.teams, self.device = teams, device
+    def __init__(
+        self, teams: Teams, device: torch.device, fsdp: bool = False, compiled: bool = False
+    ) -> None:
+        self.teams, self.device, self.compiled = teams, device, compiled
         self.fsdp = fsdp and teams.team_size > 1
         self.tables = ShardedTables(teams.tp_group, device) if teams.tp_group else Tables()
 
@@ -69,6 +71,8 @@ class Layout:
     def place(self, model: Bert) -> Bert:
         """Move a model to this rank's device, with only its share of the vocabulary."""
         model.use_tables(self.tables)
+        if self.compiled:
+            model.compile_layers()
         return model.to(self.device)
 
 

@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 from codistill.bert.base import Bert
 from codistill.bert.batch import Batch, send
 from codistill.data.rows import Rows
-from codistill.host import limit_kernel_caches, reuse_freed_memory
 from codistill.losses import Term, head_loss
 from codistill.losses.logits import shard_of
 from codistill.training.layout import Layout, Replica
@@ -52,9 +51,6 @@ class Learner:
         self.model, self.teams, self.device = layout.place(model), layout.teams, layout.device
         self.options, self.precision = options, precision
         self.partners, self.tutor = partners, tutor
-        if self.device.type == "cpu":
-            reuse_freed_memory()
-            limit_kernel_caches()
         model.checkpoint_activations = options.checkpoint_activations
         extras = dict(tutor.named_parameters("tutor")) if tutor else {}
         self.replica = Replica(model, layout, list(extras.values()))

@@ -19,6 +19,7 @@ from codistill.training.plan import Plan, make_plan
 from codistill.training.snapshots.format import snapshot_folder
 from codistill.training.teacher.pipeline import TeacherRank
 from codistill.training.trainer import Trainer
+from codistill.training.tuning import tune
 
 # The monitor should time out first: its message says what every rank was waiting for.
 _GROUP_TIMEOUT_MARGIN = 20
@@ -27,6 +28,7 @@ _GROUP_TIMEOUT_MARGIN = 20
 def run_rank(options: TrainOptions) -> None:
     timeout = timedelta(seconds=options.timeout + _GROUP_TIMEOUT_MARGIN)
     member = join(options.output_dir, timeout)
+    tune(options, member.device)
     first = member.rank == 0
     with Monitor(member, options.timeout) as monitor, ExitStack() as stack:
         monitor.waiting_for("the other ranks to start")

@@ -33,7 +33,7 @@ class Trainer(ExitStack):
         self.at = plan.start.position
         self.saved_step = self.at.step
         self.schedule = Schedule.from_options(options)
-        self.layout = Layout(teams, device, options.fsdp)
+        self.layout = Layout(teams, device, options.fsdp, plan.compiled)
         tutor, self.lessons = engage(plan, self.layout, plan.models.configs[self.team].hidden_size)
         self.learner = self._make_learner(tutor)
         self.clock = self.learner.clock
@@ -117,7 +117,7 @@ class Trainer(ExitStack):
         share = batches[teams.team_rank :: teams.team_size]
         fillers = [None] * (len(batches[:: teams.team_size]) - len(share)) * self.layout.sharded
         model, precision = self.learner.model, self.plan.precision
-        with self.clock("evaluation"):
+        with self.clock("evaluation"), torch.compiler.set_stance("force_eager"):
             results = evaluate(model, [*share, *fillers], precision, teams)
         self.learner.replica.reshard()
         self._record(results)

@@ -44,6 +44,9 @@ class TrainOptions(OlderOptions, TeacherOptions, FileOptions):
     precision: PrecisionName = option("auto is bf16 where that is faster, else fp32", "auto")
     loss_scale: float = option("a static scale for fp16; 0 is dynamic", 0.0, least=0)
     init_loss_scale: float = free("where the dynamic scale starts", 2.0**20, above=0)
+    tf32: bool = free("let a GPU use TF32 for fp32 products", False)
+    compile: bool | None = free("compile the layers (default: for a long run on a GPU)", None)
+    deterministic: bool = free("make a GPU repeat its results bit for bit, as a CPU does", False)
 
     log_freq: int = free("steps between training rows", 50, least=1, section="reporting")
     eval_steps: int = free("steps between evaluations; 0 is at the end only", 0, least=0)
@@ -94,6 +97,11 @@ class TrainOptions(OlderOptions, TeacherOptions, FileOptions):
             raise InputError("--whole_word_masking needs --dynamic_masking; or give it to prepare")
         if self.loss_scale and self.precision != "fp16":
             raise InputError("--loss_scale applies only with --precision fp16")
+        if self.compile and self.deterministic:
+            raise InputError(
+                "--compile picks kernels by timing them and by the first batch, so it cannot be "
+                "--deterministic; leave one out"
+            )
         known = {*fields(self), "model", "models", "data", "all"}
         for name in sorted(self.allowed_changes - known):
             raise InputError(f"--allow_changes: unknown option {name}{did_you_mean(name, known)}")

@@ -1,0 +1,70 @@
+"""Compiled layers give the same results, on whichever device the machine has."""
+
+import pytest
+import torch
+from conftest import CONFIGS
+from harness import flags, rows
+from test_layouts import assert_same_to_rounding
+from test_method import OVERLAP
+from test_model import assert_near, backward, padded_rows
+
+from codistill.bert.batch import Batch
+from codistill.bert.config import parse_config
+from codistill.bert.model import build_model
+from codistill.commands.train import parse_options
+from codistill.flags import as_flags
+from codistill.teams import accelerator
+from codistill.training import tuning
+
+
+@pytest.mark.parametrize("kind", ["classic", "modern"])
+def test_new_batches_need_no_new_kernels_and_give_the_same_gradients(kind):
+    device = accelerator()
+    # On a GPU, compiled dropout draws other masks.
+    values = CONFIGS["exact" if kind == "classic" and device.type != "cpu" else kind]
+    plain = build_model(parse_config(values | {"vocab_size": 101}, "test")).to(device)
+    compiled = build_model(plain.config).to(device)
+    compiled.load_state_dict(plain.state_dict())
+    compiled.compile_layers()
+    for n, lengths in enumerate([(20, 20, 13, 4), (31, 9), (40, 17, 16, 15, 8, 3), (1,)]):
+        batch = Batch.pack(*padded_rows(101, (*lengths, 5))).to(device)
+        with torch.compiler.set_stance("fail_on_recompile" if n else "default"):
+            for model in (plain, compiled):
+                torch.manual_seed(n)
+                backward(model, batch)
+    for (name, ours), theirs in zip(compiled.named_parameters(), plain.parameters(), strict=True):
+        assert_near(ours.grad, theirs.grad, name)
+
+
+def test_a_compiled_job_follows_the_plain_one(train, run, tmp_path, assets):
+    options = OVERLAP | {"swap_precision": "fp32", "config_file": assets / "exact.json"}
+    train(2, output_dir=tmp_path / "plain", **options).succeeds()
+    job = train(2, compile=True, **options).succeeds(patience=400)
+    assert ", compiled" in job.output and rows(run)[-1]["distillation_loss"] > 0
+    assert_same_to_rounding(run, tmp_path / "plain")
+
+
+@pytest.mark.parametrize(
+    ("words", "device", "operations", "missing", "expected"),
+    [
+        ([], "cuda", 1e20, None, True),
+        ([], "cuda", 1e12, None, False),
+        ([], "cuda", 1e20, "Triton", False),
+        ([], "cpu", 1e20, None, False),
+        (["--no_compile"], "cuda", 1e20, None, False),
+        (["--deterministic"], "cuda", 1e20, None, False),
+        (["--compile"], "cpu", 1, None, True),
+    ],
+)
+def test_when_a_run_compiles(monkeypatch, words, device, operations, missing, expected):
+    monkeypatch.setattr(tuning, "_missing_for_compiling", lambda _: missing)
+    options = parse_options(as_flags(parse_options(["--input_file=a", "--output_dir=b", *words])))
+    assert tuning.should_compile(options, torch.device(device), operations) is expected
+
+
+def test_what_cannot_be_compiled_is_refused_before_the_start(refused, base_options, monkeypatch):
+    words = flags(**base_options, output_dir="unused", compile=True, dry_run=True)
+    assert "cannot be --deterministic" in refused("train", *words, "--deterministic")
+    for variable in ("CC", "CXX"):
+        monkeypatch.setenv(variable, "absent")
+    assert "--compile needs the compiler absent" in refused("train", *words)
