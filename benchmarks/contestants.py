@@ -2,70 +2,35 @@
 
 import copy
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
+from limit import products_alone
+from torch import Tensor
+from work import RATE, Work, learner_for
 
-import codistill
 from codistill.bert.batch import Batch
-from codistill.bert.config import BertConfig, read_config
-from codistill.bert.model import build_model
+from codistill.bert.config import ModernConfig
 from codistill.data.rows import Rows
-from codistill.recipes import find_preset
-from codistill.training.layout import Layout
-from codistill.training.learner import Learner
-from codistill.training.models import Models
-from codistill.training.options import TrainOptions
-from codistill.training.partners import Partners
-from codistill.training.precision import autocast
+from codistill.host import reuse_freed_memory
+from codistill.training.precision import DTYPES, autocast
 
 Step = Callable[[Rows], None]
-RATE = 1e-4
 
 
-class Work(NamedTuple):
-    model: str
-    batch_size: int
-    length: int
-    padding: float
-    """The mean share of each row that is padding."""
-
-    @property
-    def config(self) -> BertConfig:
-        return read_config(find_preset(Path(self.model), ".json", "model"), vocab_size=30522)
-
-    def rows(self, seed: int) -> Rows:
-        """Random tokens with 15% masked. Lengths are spread evenly, and shaken a little."""
-        rng = np.random.default_rng(seed)
-        size, length = self.batch_size, self.length
-        spread = (np.arange(size) + rng.uniform(0.3, 0.7, size)) / size
-        lengths = np.rint(length * (1 - 2 * self.padding * spread)).astype(int)
-        real = np.arange(length) < lengths[:, None]
-        tokens = rng.integers(1000, self.config.vocab_size, (size, length)) * real
-        labels = np.full_like(tokens, -1)
-        for row, count in enumerate(lengths):
-            masked = 1 + rng.choice(count - 1, round(0.15 * count), replace=False)
-            labels[row, masked], tokens[row, masked] = tokens[row, masked], 103
-        segments = ((np.arange(length) >= lengths[:, None] // 2) & real).astype(int)
-        return Rows(tokens, segments, lengths, labels, rng.integers(0, 2, size))
+class Setting(NamedTuple):
+    work: Work
+    codistilling: bool
+    precision: str
 
 
-def learner_for(work: Work, precision: str, device: torch.device, **flags: Any) -> Learner:
-    options = TrainOptions(input_file="", output_dir=Path(), optimizer="adam", **flags)
-    layout = Layout(codistill.split(options.team_count), device)
-    partners = Partners(options, Models([work.config] * options.team_count, None))
-    return Learner(build_model(work.config), layout, options, precision, partners)
-
-
-def ours(work: Work, codistilling: bool, precision: str, device: torch.device) -> Step:
+def ours(setting: Setting, device: torch.device, compile: bool = False) -> Step:
     """The trainer's own step, with clipping. Codistilling, it needs a second rank to swap with."""
-    mode = "original" if codistilling else "none"
-    learner = learner_for(
-        work, precision, device, online_distillation=mode, distillation_steps=1 << 30
-    )
+    mode = "original" if setting.codistilling else "none"
+    flags = {"online_distillation": mode, "distillation_steps": 1 << 30, "compile": compile}
+    learner = learner_for(setting.work, setting.precision, device, **flags)
 
     def step(rows: Rows) -> None:
         learner.step([Batch.pack(*rows).to(device)], RATE)
@@ -73,36 +38,75 @@ def ours(work: Work, codistilling: bool, precision: str, device: torch.device) -
     return step
 
 
-def stock(work: Work, codistilling: bool, precision: str, device: torch.device) -> Step:
-    """transformers' BertForPreTraining with SDPA and fused AdamW, and no clipping."""
+def theirs(setting: Setting, device: torch.device, tuned: bool) -> Step:
+    """transformers' model with SDPA and fused AdamW, and no clipping.
+
+    `tuned` is the best that a skilled user could make of it: the head only at masked positions,
+    every layer compiled, no mask where nothing is padded, and the trainer's allocator setting.
+    """
     import transformers
 
-    config = transformers.BertConfig(**work.config.to_json(), attn_implementation="sdpa")
-    model = transformers.BertForPreTraining(config).to(device).train()
-    peer = copy.deepcopy(model).eval().requires_grad_(False) if codistilling else None
+    work, modern = setting.work, isinstance(setting.work.config, ModernConfig)
+    kind = transformers.ModernBertConfig if modern else transformers.BertConfig
+    config = kind(**work.config.to_json() | {"pad_token_id": 0}, attn_implementation="sdpa")
+    with device:
+        model = getattr(transformers, work.config.architecture)(config).train()
+    peer = copy.deepcopy(model).eval().requires_grad_(False) if setting.codistilling else None
     optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    if tuned:
+        reuse_freed_memory()
+        for each in filter(None, (model, peer)):
+            for layer in each.model.layers if modern else each.bert.encoder.layer:
+                layer.compile()
+
+    def predict(model: Any, inputs: dict[str, Tensor], masked: Tensor) -> list[Tensor]:
+        states = model.base_model(**inputs)
+        hidden = states[0].flatten(0, 1)[masked if tuned else slice(None)]
+        heads = [model.decoder(model.head(hidden))] if modern else model.cls(hidden, states[1])
+        return list(heads)
 
     def step(rows: Rows) -> None:
         tokens, segments, lengths, labels, pairs = (torch.tensor(a, device=device) for a in rows)
-        real = torch.arange(work.length, device=device) < lengths[:, None]
-        inputs = {"input_ids": tokens, "token_type_ids": segments, "attention_mask": real}
-        masked = labels >= 0
-        with autocast(device, precision):
-            own = model(**inputs, labels=labels.where(masked, -100), next_sentence_label=pairs)
-            loss = own.loss
+        masked = torch.tensor((rows.labels.ravel() >= 0).nonzero()[0], device=device)
+        inputs = {"input_ids": tokens} | ({} if modern else {"token_type_ids": segments})
+        if work.padding or not tuned:
+            inputs["attention_mask"] = torch.arange(work.length, device=device) < lengths[:, None]
+        answers = labels.flatten()[masked if tuned else slice(None)], pairs
+        with autocast(device, setting.precision):
+            own = predict(model, inputs, masked)
+            losses = [
+                F.cross_entropy(logits, right, ignore_index=-1)
+                for logits, right in zip(own, answers, strict=False)
+            ]
             if peer is not None:
-                theirs = peer(**inputs)
-                loss = loss + _kl(own.prediction_logits[masked], theirs.prediction_logits[masked])
-                loss = loss + _kl(own.seq_relationship_logits, theirs.seq_relationship_logits)
-                del theirs
+                targets = predict(peer, inputs, masked)
+                if not tuned:
+                    own[0], targets[0] = own[0][masked], targets[0][masked]
+                losses += map(_kl, own, targets)
+                del targets
         del own
-        loss.backward()
+        torch.stack(losses).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
     return step
 
 
-def _kl(own: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+def _kl(own: Tensor, theirs: Tensor) -> Tensor:
     logs = theirs.float().log_softmax(1), own.float().log_softmax(1)
     return F.kl_div(*logs, log_target=True, reduction="batchmean")
+
+
+def limit(setting: Setting, device: torch.device) -> Step:
+    reuse_freed_memory()
+    dtype = DTYPES[setting.precision]
+    return products_alone(setting.work.config, setting.codistilling, dtype, device)
+
+
+CONTESTANTS: dict[str, Callable[[Setting, torch.device], Step]] = {
+    "ours": ours,
+    "compiled": partial(ours, compile=True),
+    "stock": partial(theirs, tuned=False),
+    "strongest": partial(theirs, tuned=True),
+    "limit": limit,
+}

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from contestants import RATE, Work, learner_for
+from work import RATE, Work, learner_for
 
 from codistill.bert.batch import Batch
 

@@ -1,6 +1,6 @@
-"""Real tokens a second and peak memory of a training step, against stock transformers.
+"""Speed and peak memory of a training step, against transformers and against its products alone.
 
-The contestants get the same batches and take turns, step by step, so that both meet the same
+The contestants get the same batches and take turns, step by step, so that all meet the same
 noise. Each has its own process, so that its peak memory is its own.
 """
 
@@ -9,14 +9,16 @@ import resource
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
+from itertools import product
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import contestants
 import torch
 import torch.distributed as dist
-from contestants import Work
+from contestants import CONTESTANTS, Setting
+from work import Work
 
 from codistill.teams import accelerator
 
@@ -24,21 +26,27 @@ WORKS = {
     "mini-128": Work("mini", batch_size=32, length=128, padding=0),
     "base-128": Work("base", batch_size=16, length=128, padding=0),
     "base-512": Work("base", batch_size=4, length=512, padding=0.5),
+    "modern-128": Work("modern-mini", batch_size=32, length=128, padding=0),
 }
+GPU_WORKS = {
+    "large-128": Work("large", batch_size=128, length=128, padding=0),
+    "large-512": Work("large", batch_size=32, length=512, padding=0),
+    "large-512-padded": Work("large", batch_size=64, length=512, padding=0.5),
+    "modern-512": Work("modern-base", batch_size=64, length=512, padding=0),
+}
+OURS = ("ours", "compiled")
 WARM_UP = 2
 
 
-def serve(pipe: Connection, name: str, rank: int, meeting: Path, *setting: object) -> None:
+def serve(pipe: Connection, name: str, rank: int, meeting: Path, setting: Setting) -> None:
     """Run a step for each seed that arrives and answer with its time; at None, with the peak."""
-    work, codistilling, _ = setting
-    assert isinstance(work, Work)
     device = accelerator()
-    if name == "ours":
-        ranks = 2 if codistilling else 1
-        dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=ranks)
-    step = getattr(contestants, name)(*setting, device)
+    if name in OURS:
+        ranks = 1 + setting.codistilling
+        dist.init_process_group("gloo", f"file://{meeting / name}", rank=rank, world_size=ranks)
+    step = CONTESTANTS["ours" if rank else name](setting, device)
     while (seed := pipe.recv()) is not None:
-        rows, start = work.rows(seed), time.perf_counter()
+        rows, start = setting.work.rows(seed), time.perf_counter()
         step(rows)
         if device.type != "cpu":
             torch.accelerator.synchronize()
@@ -49,54 +57,67 @@ def serve(pipe: Connection, name: str, rank: int, meeting: Path, *setting: objec
         dist.destroy_process_group()
 
 
-def compare(work: Work, codistilling: bool, precision: str, steps: int, meeting: Path) -> str:
+def ask(question: int | None, *pipes: Connection) -> float:
+    """All work at once. Returns the first one's answer."""
+    for pipe in pipes:
+        pipe.send(question)
+    answers = [pipe.recv() for pipe in pipes]
+    return answers[0]
+
+
+def compare(setting: Setting, names: Sequence[str], steps: int, meeting: Path) -> list[str]:
     def start(name: str, rank: int = 0) -> Connection:
         near, far = get_context("spawn").Pipe()
-        arguments = far, name, rank, meeting, work, codistilling, precision
+        arguments = far, name, rank, meeting, setting
         get_context("spawn").Process(target=serve, args=arguments, daemon=True).start()
         return near
 
-    def ask(pipe: Connection, question: int | None) -> float:
-        pipe.send(question)
-        return pipe.recv()
-
-    pipes = start("ours"), start("stock")
-    if codistilling:  # The other team joins the first step's swap, and then leaves the machine.
-        peer = start("ours", rank=1)
+    pipes = [start(name) for name in names]
+    # The other team joins the first step's swap, and then leaves the machine.
+    peers = [start(name, 1) for name in names if name in OURS and setting.codistilling]
+    for peer in peers:
         peer.send(0)
-        ask(pipes[0], 0)
-        peer.recv()
-        ask(peer, None)
-    speeds = [
-        [int(work.rows(seed).lengths.sum()) / ask(pipe, seed) for pipe in pipes]
-        for seed in range(WARM_UP + steps)
-    ][WARM_UP:]
-    ours, stock = (statistics.median(column) for column in zip(*speeds, strict=True))
-    ratios = [a / b for a, b in speeds]
-    our_peak, stock_peak = (ask(pipe, None) / 2**20 for pipe in pipes)
-    return (
-        f"{ours:,.0f} | {stock:,.0f} | "
-        f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f}) | "
-        f"{our_peak:,.0f} | {stock_peak:,.0f} | {our_peak / stock_peak:.2f}×"
-    )
+        peer.send(None)
+    for seed in range(WARM_UP):
+        ask(seed, *pipes)
+    seeds = range(WARM_UP, WARM_UP + steps)
+    own, *others = zip(*([ask(seed, pipe) for pipe in pipes] for seed in seeds), strict=True)
+    tokens = [setting.work.rows(seed).lengths.sum() for seed in seeds]
+    cells = [f"{statistics.median(n / t for n, t in zip(tokens, own, strict=True)):,.0f}"]
+    for name, times in zip(names[1:], others, strict=True):
+        ratios = [theirs / ours for ours, theirs in zip(own, times, strict=True)]
+        cells.append(spread(ratios, "{:.0%}" if name == "limit" else "{:.2f}×"))
+    peaks = {name: ask(None, pipe) / 2**30 for name, pipe in zip(names, pipes, strict=True)}
+    return [*cells, " / ".join(f"{peaks[name]:.1f}" for name in names if name != "limit")]
+
+
+def spread(ratios: Sequence[float], form: str) -> str:
+    """The median, and the quartiles."""
+    low, middle, high = (form.format(q) for q in statistics.quantiles(ratios, method="inclusive"))
+    return f"{middle} ({low.rstrip('×%')} to {high.rstrip('×%')})"
 
 
 def main() -> None:
+    on_gpu = accelerator().type != "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
-    parser.add_argument("--mode", nargs="+", choices=["none", "original"])
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps for each contestant")
+    add = parser.add_argument
+    add("--work", nargs="+", choices=WORKS | GPU_WORKS, default=GPU_WORKS if on_gpu else WORKS)
+    add("--mode", nargs="+", choices=["none", "original"], default=["none", "original"])
+    add("--precision", choices=["fp32", "bf16"], default="bf16" if on_gpu else "fp32")
+    add("--steps", type=int, default=21 if on_gpu else 5, help="timed steps for each contestant")
+    everyone = ["compiled"] * on_gpu + ["ours", "stock", "strongest", "limit"]
+    about = "each one's time is given as a multiple of the first's"
+    add("--contestants", nargs="+", choices=CONTESTANTS, default=everyone, help=about)
     options = parser.parse_args()
+    first, *others = options.contestants
     print(f"{options.precision} on {accelerator().type}, {torch.get_num_threads()} threads\n")
-    print("| Work | Mode | Tokens/s | Stock | Ratio (range) | Peak MiB | Stock | Ratio |")
-    print("|---" * 8 + "|")
-    for name in options.work:
-        for mode in options.mode or ["none", "original"]:
-            with tempfile.TemporaryDirectory() as scratch:
-                setting = WORKS[name], mode != "none", options.precision
-                result = compare(*setting, options.steps, Path(scratch, "meeting"))
-            print(f"| {name} | {mode} | {result} |", flush=True)
+    print("|", " | ".join(["Work", "Mode", f"Tokens/s, {first}", *others, "Peak GiB"]), "|")
+    print("|---" * (len(others) + 4) + "|")
+    for name, mode in product(options.work, options.mode):
+        setting = Setting((WORKS | GPU_WORKS)[name], mode != "none", options.precision)
+        with tempfile.TemporaryDirectory() as meeting:
+            cells = compare(setting, options.contestants, options.steps, Path(meeting))
+        print("|", " | ".join([name, mode, *cells]), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,83 @@
+"""How fast text becomes shards, and shards become batches."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from throughput import spread
+
+from codistill.bert.batch import Batch
+from codistill.data.hdf5 import Limits
+from codistill.data.loader import Request, Samples, prefetch
+from codistill.data.masking import Masker
+from codistill.data.options import PrepareOptions
+from codistill.data.prepare import prepare
+from codistill.data.shards import Reader, find_shards
+from codistill.data.text import find_text_files, read_sentences
+from codistill.data.vocabulary import Vocabulary
+from codistill.flags import parse
+
+BATCH_SIZE, BATCHES = 128, 1000
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def shards_of(text: Path, output: Path, *flags: str) -> None:
+    words = [str(text), f"--output_dir={output}", "--max_seq_length=128", *flags]
+    prepare(parse(PrepareOptions, words, "prepare", None))
+
+
+def tokenise(sentences: list[str], vocabulary: Vocabulary) -> None:
+    tokenizer = vocabulary.text_tokenizer()
+    for first in range(0, len(sentences), 2000):
+        for encoding in tokenizer.encode_batch_fast(sentences[first : first + 2000]):
+            assert encoding.ids is not None
+
+
+def load(folder: Path, masker: Masker | None, among: int) -> None:
+    """From one worker process, as far as batches that are ready for the device."""
+    shards, limits = find_shards(str(folder)).training, Limits(1 << 16, 128, 2)
+    rows = [Reader(shards, limits).summary(n).rows for n in range(len(shards))]
+    size = BATCH_SIZE * among
+    requests = (Request(0, n * size, size, 0, among) for n in range(BATCHES))
+    for batch in prefetch(Samples(shards, rows, limits, masker), requests, workers=1):
+        Batch.pack(*batch)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        shards_of(options.text, shards := Path(scratch, "shards"), "--vocab_size=30522")
+        vocabulary, rounds = Vocabulary.read(shards / "vocab.txt"), range(options.rounds)
+        files = find_text_files([options.text], exclude=shards)
+        sentences = [s for file in files for s in read_sentences(file, "auto", "text") if s]
+        for copies in (1, 5):
+            flags = f"--vocab_file={shards / 'vocab.txt'}", f"--dupe_factor={copies}"
+            ratios = [
+                timed(partial(shards_of, options.text, Path(scratch, f"{copies}-{n}"), *flags))
+                / timed(partial(tokenise, sentences, vocabulary))
+                for n in rounds
+            ]
+            print(f"prepare, --dupe_factor {copies}: {spread(ratios, '{:.2f}×')} tokenising alone")
+        for masker in (None, Masker.from_vocabulary(vocabulary, whole_words=False)):
+            for among in (1, 8):
+                took = statistics.median(
+                    timed(partial(load, shards, masker, among)) for _ in rounds
+                )
+                about = f"{'fresh' if masker else 'stored'} masks, balanced among {among}"
+                print(f"loader, {about}: {BATCH_SIZE * BATCHES / took:,.0f} sequences a second")
+
+
+if __name__ == "__main__":
+    main()
