@@ -46,6 +46,7 @@ def theirs(setting: Setting, device: torch.device, tuned: bool) -> Step:
     """
     import transformers
 
+    transformers.logging.set_verbosity_error()
     work, modern = setting.work, isinstance(setting.work.config, ModernConfig)
     kind = transformers.ModernBertConfig if modern else transformers.BertConfig
     config = kind(**work.config.to_json() | {"pad_token_id": 0}, attn_implementation="sdpa")

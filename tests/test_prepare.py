@@ -1,14 +1,18 @@
 import json
 import subprocess
 import sys
+from unittest.mock import patch
 
 import h5py
 import numpy as np
 import pytest
 import transformers
 from conftest import documents, prepare, write_documents
+from hypothesis import given
+from hypothesis import strategies as st
 
 from codistill.data import prepare as prepare_module
+from codistill.data import words
 from codistill.data.hdf5 import Limits
 from codistill.data.rows import concatenate
 from codistill.data.shards import Reader, find_shards
@@ -215,3 +219,15 @@ def test_a_tokenizers_settings_are_obeyed_and_passed_on(tmp_path, setting):
     Vocabulary.read(tmp_path / "vocab.txt").write(tmp_path / "copy")
     ours = Vocabulary.read(tmp_path / "copy" / "vocab.txt").model_tokenizer()
     assert ours.encode("CAFÉ 北京").ids == expected
+
+
+@given(st.lists(st.text("abAΣθé\u0301 \t\u00a0\x1c中.'#", max_size=20)), st.booleans())
+def test_remembered_words_give_the_tokenizers_own_ids(sentences, lowercase):
+    letters = [*"abAΣθ\u03c3ςeé\u0301中.'#"]
+    pieces = *SPECIAL_TOKENS.values(), *letters, "ab", *(f"##{letter}" for letter in letters)
+    vocabulary = Vocabulary(pieces, lowercase)
+    expected = [vocabulary.text_tokenizer().encode(sentence).ids for sentence in sentences]
+    cache = words.WordCache(vocabulary)
+    assert cache.encode(sentences) == cache.encode(sentences) == expected
+    with patch.object(words, "_MOST_CHARACTERS", 3):
+        assert [cache.encode([sentence])[0] for sentence in sentences] == expected

@@ -1,14 +1,14 @@
 """The work that `prepare` gives each process: passages to tokens to masked rows on disk."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from random import Random
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from codistill.data.hdf5 import append_rows
 from codistill.data.masking import Masker
@@ -17,6 +17,7 @@ from codistill.data.pairs import Pair, Span, make_pairs
 from codistill.data.rows import Rows
 from codistill.data.spool import partition, read_spool
 from codistill.data.vocabulary import Vocabulary
+from codistill.data.words import WordCache
 from codistill.seeds import derive_seed
 
 PIECE_BYTES = 1 << 20
@@ -24,6 +25,10 @@ PIECE_BYTES = 1 << 20
 
 # Shorter sentences, such as "Yes.", recur by chance and do not count as text in common.
 _DISTINCT_TOKENS = 4
+
+# A maker is sent to a worker anew with each task. These last as long as the worker does.
+_word_cache = lru_cache(1)(WordCache)
+_masker = lru_cache(1)(Masker.from_vocabulary)
 
 
 def fingerprints(spans: Sequence[Span]) -> set[int]:
@@ -49,15 +54,10 @@ class ShardMaker:
     vocabulary: Vocabulary
     spool: Path
 
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return self.vocabulary.text_tokenizer()
-
     def tokenise(self, entries: np.ndarray) -> list[Span]:
-        spans = []
+        spans, words = [], _word_cache(self.vocabulary)
         for passage in read_spool(self.spool, entries):
-            encodings = self._tokenizer.encode_batch_fast(passage.sentences)
-            if sentences := [ids for encoding in encodings if (ids := encoding.ids)]:
+            if sentences := list(filter(None, words.encode(passage.sentences))):
                 spans.append(Span(sentences, *passage[1:]))
         return spans
 
@@ -90,7 +90,7 @@ class ShardMaker:
             rows = self._rows(pairs)
             slots = options.predictions_per_seq
             counts = np.clip(np.rint(rows.lengths * options.masked_lm_prob), 1, slots).astype(int)
-            masker = Masker.from_vocabulary(self.vocabulary, options.whole_word_masking)
+            masker = _masker(self.vocabulary, options.whole_word_masking)
             path = self.spool.with_name(f"corpus_{name}.hdf5")
             append_rows(path, masker.mask(rows, counts, seed), slots)
         return len(pairs)
@@ -98,11 +98,14 @@ class ShardMaker:
     def _rows(self, pairs: Sequence[Pair]) -> Rows:
         cls, sep = self.vocabulary.ids["[CLS]"], self.vocabulary.ids["[SEP]"]
         tokens = np.zeros((len(pairs), self.options.max_seq_length), np.int32)
-        segments = np.zeros(tokens.shape, np.int8)
-        lengths = np.array([len(first) + len(second) + 3 for first, second, _ in pairs])
-        for row, (first, second, _) in enumerate(pairs):
-            tokens[row, : lengths[row]] = [cls, *first, sep, *second, sep]
-            segments[row, len(first) + 2 : lengths[row]] = 1
+        turns = np.array([len(pair.first) + 2 for pair in pairs])
+        lengths = turns + [len(pair.second) + 1 for pair in pairs]
+        flat = array("i")
+        for first, second, _ in pairs:
+            flat.fromlist([cls, *first, sep, *second, sep])
+        columns = np.arange(tokens.shape[1])
+        tokens[real := columns < lengths[:, None]] = flat
+        segments = (real & (columns >= turns[:, None])).astype(np.int8)
         is_random = np.array([pair.is_random for pair in pairs])
         return Rows(tokens, segments, lengths, np.full_like(tokens, -1), is_random)
 
@@ -110,6 +113,8 @@ class ShardMaker:
 def _cut(sentences: list[list[int]], room: int) -> Iterator[list[int]]:
     """Cut up any sentence that would not fit in a row, rather than lose most of it."""
     for sentence in sentences:
-        step = len(sentence) if len(sentence) < room else room // 2
-        for start in range(0, len(sentence), step):
-            yield sentence[start : start + step]
+        if len(sentence) < room:
+            yield sentence
+        else:
+            step = room // 2
+            yield from (sentence[start : start + step] for start in range(0, len(sentence), step))

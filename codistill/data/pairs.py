@@ -1,7 +1,8 @@
 """Sentence pairs for next-sentence prediction."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from functools import reduce
+from operator import iadd
 from random import Random
 from typing import NamedTuple
 
@@ -71,7 +72,7 @@ def _reach(sentences: list[list[int]], start: int, tokens: int) -> int:
 
 
 def _join(sentences: list[list[int]]) -> list[int]:
-    return list(chain.from_iterable(sentences))
+    return reduce(iadd, sentences, [])
 
 
 def _truncated(first: list[int], second: list[int], is_random: bool, limit: int) -> Pair:

@@ -24,7 +24,7 @@ from codistill.exchange.source import Heads, TargetSource
 
 _FORMATS: tuple[WeightFormat, ...] = typing.get_args(WeightFormat)
 _LOOKS_PER_SWAP = 10
-DEFAULT_STALE_SWAPS = 10
+_STALE_SWAPS = 10
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class SharedFolder:
             raise InputError(f"max_staleness must be at least 1, not {self.max_staleness}")
 
 
+def patience(max_staleness: int | None, settings: Settings) -> int:
+    """The steps after which a silent peer is dropped."""
+    return max_staleness or _STALE_SWAPS * settings.every
+
+
 class FolderSwap(TargetSource):
     """The leader's mailbox finds new weights, and all its team install them at one step."""
 
@@ -65,7 +70,7 @@ class FolderSwap(TargetSource):
         self, model: nn.Module, peers: Peers, settings: Settings, folder: SharedFolder
     ) -> None:
         self.model, self.peers, self.settings = model, peers, settings
-        self.max_staleness = folder.max_staleness or DEFAULT_STALE_SWAPS * settings.every
+        self.max_staleness = patience(folder.max_staleness, settings)
         self.installed: dict[int, tuple[int, int]] = {}
         """For each peer heard from, our step when its weights came, and their checksum."""
         self._bytes_sent, self._begun = 0, False

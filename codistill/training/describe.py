@@ -2,7 +2,7 @@
 
 from codistill.bert.config import BertConfig
 from codistill.bert.model import parameter_count
-from codistill.exchange.folder import DEFAULT_STALE_SWAPS
+from codistill.exchange.folder import patience
 from codistill.exchange.payloads import row_bytes, tokens_for
 from codistill.training.options import TrainOptions
 from codistill.training.plan import Plan
@@ -92,7 +92,7 @@ def _traffic(plan: Plan) -> str:
         return "logits every step, on shared batches"
     weights = f"{exchange.wire_format} weights every {exchange.every:,} steps"
     if options.exchange_dir:
-        limit = options.max_staleness or DEFAULT_STALE_SWAPS * exchange.every
+        limit = patience(options.max_staleness, exchange)
         return (
             f"team {options.team_index} of {options.team_count} in {options.exchange_dir}: "
             f"{weights}, good for {limit:,}"
