@@ -26,7 +26,7 @@ _LONGEST_SUM = 8192
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for a matrix `x`, where no gradient is needed."""
     if _suits_onednn(x, weight):
-        return (_opaque if torch.compiler.is_compiling() else _by_onednn)(x, weight, bias)
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 
 
@@ -47,28 +47,29 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.dtype == weight.dtype == torch.float32
         and x.shape[1] <= _LONGEST_SUM
         and not torch.is_autocast_enabled("cpu")
+        # Compiled code leaves this last choice until it runs, so that any size will do.
         and (torch.compiler.is_compiling() or len(x) * weight.numel() >= SMALLEST)
     )
 
 
-def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+# For the compiler, which must not look inside.
+_opaque_product = torch.library.custom_op("codistill::product", product, mutates_args=())
+_opaque_product.register_fake(lambda x, weight, _=None: x.new_empty((x.shape[0], weight.shape[0])))
 
 
-# torch's compiler takes that operator only with weights that it has packed itself.
-_opaque = torch.library.custom_op("codistill::product", _by_onednn, mutates_args=())
-_opaque.register_fake(lambda x, weight, bias: x.new_empty((x.shape[0], weight.shape[0])))
+def _traceable_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return (_opaque_product if torch.compiler.is_compiling() else product)(x, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return product(x, weight, bias)
+        return _traceable_product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
         d_bias = upstream.sum(0) if ctx.needs_input_grad[2] else None
         # oneDNN would first copy the transposed `upstream`, and lose what it gains.
-        return product(upstream, weight.T), upstream.T @ x, d_bias
+        return _traceable_product(upstream, weight.T), upstream.T @ x, d_bias

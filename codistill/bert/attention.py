@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from codistill.bert.batch import Batch
 from codistill.bert.config import BertConfig
 from codistill.bert.dropout import keep_factor, keep_mask
-from codistill.bert.rotary import rotate
+from codistill.bert.rotary import paired, rotate
 from codistill.products import Linear, linear
 
 
@@ -28,16 +28,22 @@ class SelfAttention(nn.Module):
         self.query, self.key, self.value, self.out = (Linear(width, width, bias) for _ in range(4))
         self.heads, self.dropout, self.window = config.num_attention_heads, dropout, window
 
-    def project(self, x: Tensor, angles: Tensor | None = None) -> Tensor:
-        """From `[tokens, width]` to `[tokens, 3, heads, size]`."""
+    def project(self, x: Tensor, turns: Tensor | None = None) -> Tensor:
+        """From `[tokens, width]` to `[tokens, 3, heads, size]`, with any rotary `turns`."""
+
+        def joined(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            if turns is not None:
+                query, key = paired(query, self.heads), paired(key, self.heads)
+            return torch.cat((query, key, value))
+
         parts = self.query, self.key, self.value
-        weight = torch.cat([part.weight for part in parts])
-        bias = None if self.query.bias is None else torch.cat([part.bias for part in parts])
+        weight = joined(*(part.weight for part in parts))
+        bias = None if self.query.bias is None else joined(*(part.bias for part in parts))
         qkv = linear(x, weight, bias).unflatten(1, (3, self.heads, -1))
         # On CPUs, small half-precision products of ever-changing shapes are slower than fp32.
         if qkv.is_cpu and qkv.element_size() == 2:
             qkv = qkv.float()
-        return qkv if angles is None else rotate(qkv, angles)
+        return qkv if turns is None else rotate(qkv, turns)
 
     def forward(self, qkv: Tensor, batch: Batch) -> Tensor:
         """The context, to which the layer then applies `out`."""

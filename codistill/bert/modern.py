@@ -11,7 +11,7 @@ from codistill.bert.batch import Batch
 from codistill.bert.config import ModernConfig
 from codistill.bert.dropout import dropout
 from codistill.bert.layer import Layer
-from codistill.bert.rotary import rotary_angles
+from codistill.bert.rotary import rotations
 from codistill.products import Linear
 
 # These start smaller, so that the residual stream does not grow with depth.
@@ -86,11 +86,11 @@ class ModernBert(Bert):
             config.local_rope_theta if _is_local(config, layer) else config.global_rope_theta
             for layer in range(len(self.layers))
         ]
-        angles = {
-            theta: rotary_angles(batch.positions, batch.max_length, config.head_size, theta)
+        turns = {
+            theta: rotations(batch.positions, batch.max_length, config.head_size, theta)
             for theta in set(thetas)
         }
-        return [(angles[theta],) for theta in thetas]
+        return [(turns[theta],) for theta in thetas]
 
     def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
         return {"mlm": self.mlm(self.final_norm(x[batch.sequences :]))}

@@ -88,7 +88,10 @@ class Trainer(ExitStack):
             meal = next(self.meals)
         self.monitor.waiting_for(self._step_needs())
         # Dropout is a function of the step, as the data is. So there is no generator to save.
-        torch.manual_seed(derive_seed(at.seed, "dropout", self.team, teams.team_rank, at.step))
+        seed = derive_seed(at.seed, "dropout", self.team, teams.team_rank, at.step)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` takes a millisecond.
+        if self.layout.device.type != "cpu":
+            torch.get_device_module(self.layout.device).manual_seed(seed)
         self.meter.add(self.learner.step(meal.batches, rate, meal.upcoming, self.lessons(meal)))
         self.at = at.advanced(self.options.train_batch_size)
         if self.log and self.writer:
