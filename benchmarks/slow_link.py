@@ -6,19 +6,17 @@ same noise. A turn covers one whole period between swaps. Needs root and iproute
 """
 
 import argparse
-import os
 import statistics
-import subprocess
 import sys
 import time
 from collections import defaultdict
-from contextlib import ExitStack
 from itertools import count, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from link import launch, limit
 from work import RATE, Work, learner_for
 
 from codistill.bert.batch import Batch
@@ -78,16 +76,6 @@ def transmitted() -> int:
     return int(Path("/sys/class/net/link0/statistics/tx_bytes").read_text())
 
 
-def run(*words: object) -> None:
-    subprocess.run(" ".join(map(str, words)).split(), check=True)
-
-
-def limit(megabits: int) -> None:
-    """0 lifts the limit. The bucket holds a millisecond of traffic, or a few packets."""
-    bucket = f"tbf rate {megabits}mbit burst {max(125 * megabits, 8000)} latency 100ms"
-    run("tc qdisc replace dev link0 root", bucket if megabits else "pfifo limit 10000")
-
-
 def measure(rates: list[int], rounds: int) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
@@ -121,26 +109,6 @@ def report(turns: dict[tuple[str, int], list[Turn]], rates: list[int]) -> None:
         print("|", " | ".join([name, *cells, f"{slowest.counted:,.0f}", agreement]), "|")
 
 
-def launch() -> None:
-    nodes = [f"codistill-{os.getpid()}-{n}" for n in range(2)]
-    with ExitStack() as stack:
-        for node in nodes:
-            run("ip netns add", node)
-            stack.callback(run, "ip netns delete", node)
-        run(f"ip link add link0 netns {nodes[0]} type veth peer name link0 netns {nodes[1]}")
-        ranks = []
-        for rank, node in enumerate(nodes):
-            run(f"ip -n {node} address add 10.77.0.{rank + 1}/24 dev link0")
-            for device in ("link0", "lo"):
-                run(f"ip -n {node} link set {device} up")
-            meeting = {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
-            env = os.environ | meeting | {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "link0"}
-            command = ["ip", "netns", "exec", node, sys.executable, *sys.argv, "--inside"]
-            ranks.append(subprocess.Popen(command, env=env))
-            stack.callback(ranks[-1].kill)
-        sys.exit(max(abs(rank.wait()) for rank in ranks))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rates", nargs="+", type=int, default=[1000, 150, 50], help="in Mbit/s")
@@ -150,7 +118,7 @@ def main() -> None:
     if options.inside:
         measure(options.rates, options.rounds)
     else:
-        launch()
+        launch([sys.executable, *sys.argv, "--inside"])
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ GPU_WORKS = {
     "modern-512": Work("modern-base", batch_size=64, length=512, padding=0),
 }
 OURS = ("ours", "compiled")
-WARM_UP = 2
+WARM_UP = 3
 
 
 def serve(pipe: Connection, name: str, rank: int, meeting: Path, setting: Setting) -> None:
