@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from conftest import CONFIGS
 from harness import ROOT
 
 from codistill import products
-from codistill.bert import attention
+from codistill.bert import attention, layer
 from codistill.bert.batch import Batch
 from codistill.bert.config import parse_config, read_config
 from codistill.bert.dropout import dropout, keep_mask
@@ -162,12 +163,21 @@ def test_attention_with_dropout_matches_its_equation(window):
     torch.testing.assert_close(*(torch.autograd.grad(y, qkv, upstream) for y in (ours, expected)))
 
 
-def test_the_flash_call_is_well_formed_on_shapes_alone():
-    batch = Batch.pack(*padded_rows(101)).to(torch.device("meta"))
-    qkv = torch.empty(57, 3, 2, 8, dtype=torch.bfloat16, device="meta", requires_grad=True)
-    context = attention.flash_attend(qkv, batch, 0.1, 4)
-    context.sum().backward()
-    assert context.shape == (57, 16) and qkv.grad.shape == qkv.shape
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["classic", "modern"])
+def test_the_gpus_path_is_well_formed_on_shapes_alone(monkeypatch, kind, compiled):
+    """The meta device takes every branch that a GPU does. Compiled, each stretch is one graph."""
+    whole = partial(torch.compile, backend="aot_eager", dynamic=False, fullgraph=True)
+    monkeypatch.setattr(layer, "_compiled", whole)
+    monkeypatch.setattr(attention, "_has_flash", lambda *_: True)
+    model = skeleton(parse_config(CONFIGS[kind] | {"vocab_size": 101}, "test")).bfloat16()
+    if compiled:
+        model.compile_layers()
+    with torch.profiler.profile() as profile:
+        backward(model, Batch.pack(*padded_rows(101)).to(torch.device("meta")))
+    torch.compiler.reset()
+    assert "aten::_flash_attention_backward" in {event.name for event in profile.events()}
+    assert all(weight.grad.shape == weight.shape for weight in model.parameters())
 
 
 @pytest.mark.parametrize("window", [None, 2])

@@ -8,7 +8,7 @@ from pathlib import Path
 from codistill import commands
 from codistill.data.text import find_text_files, read_sentences
 
-SENTENCES_IN_A_PASSAGE, HELD_OUT_PASSAGES, SCARCE_PASSAGES = 20, 100, 60
+SENTENCES_IN_A_PASSAGE, HELD_OUT_PASSAGES, SCARCE_PASSAGES = 20, 100, 20
 COMMON = "--max_seq_length=32 --masked_lm_prob=0.2 --test_fraction=0 --text_layout=sentences"
 
 
@@ -39,7 +39,7 @@ def main() -> None:
     output.mkdir(parents=True)
     for name, passages in splits(find_text_files([options.corpus], exclude=output)).items():
         (text := output / f"{name}.txt").write_text("\n\n".join(map("\n".join, passages)), "utf-8")
-        copies = {"plentiful": 2, "scarce": 8}.get(name, 1)
+        copies = {"plentiful": 2, "scarce": 24}.get(name, 1)
         flags = f"--output_dir={output / name}", f"--dupe_factor={copies}", vocabulary
         commands.main(["prepare", str(text), *flags, *COMMON.split()])
         vocabulary = f"--vocab_file={output / 'plentiful' / 'vocab.txt'}"
