@@ -51,6 +51,6 @@ class Work(NamedTuple):
 def learner_for(work: Work, precision: str, device: torch.device, **flags: Any) -> Learner:
     options = TrainOptions(input_file="", output_dir=Path(), optimizer="adam", **flags)
     tune(options, device)
-    layout = Layout(codistill.split(options.team_count), device, compiled=bool(options.compile))
+    layout = Layout(codistill.split(options.team_count), device, compiled=options.compile)
     partners = Partners(options, Models([work.config] * options.team_count, None))
     return Learner(build_model(work.config), layout, options, precision, partners)

@@ -57,10 +57,7 @@ def parse_known(
 def as_flags(options: Any) -> list[str]:
     """The words that `parse` turns into these options."""
     changed = ((k, v) for k, v in vars(options).items() if v != fields(options)[k].default)
-    return [
-        f"--{'no_' * (not value)}{name}" if isinstance(value, bool) else f"--{name}={value}"
-        for name, value in changed
-    ]
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in changed]
 
 
 def _read(

@@ -11,10 +11,7 @@ from test_model import assert_near, backward, padded_rows
 from codistill.bert.batch import Batch
 from codistill.bert.config import parse_config
 from codistill.bert.model import build_model
-from codistill.commands.train import parse_options
-from codistill.flags import as_flags
 from codistill.teams import accelerator
-from codistill.training import tuning
 
 
 @pytest.mark.parametrize("kind", ["classic", "modern"])
@@ -42,24 +39,6 @@ def test_a_compiled_job_follows_the_plain_one(train, run, tmp_path, assets):
     job = train(2, compile=True, **options).succeeds(patience=400)
     assert ", compiled" in job.output and rows(run)[-1]["distillation_loss"] > 0
     assert_same_to_rounding(run, tmp_path / "plain")
-
-
-@pytest.mark.parametrize(
-    ("words", "device", "operations", "missing", "expected"),
-    [
-        ([], "cuda", 1e20, None, True),
-        ([], "cuda", 1e12, None, False),
-        ([], "cuda", 1e20, "Triton", False),
-        ([], "cpu", 1e20, None, False),
-        (["--no_compile"], "cuda", 1e20, None, False),
-        (["--deterministic"], "cuda", 1e20, None, False),
-        (["--compile"], "cpu", 1, None, True),
-    ],
-)
-def test_when_a_run_compiles(monkeypatch, words, device, operations, missing, expected):
-    monkeypatch.setattr(tuning, "_missing_for_compiling", lambda _: missing)
-    options = parse_options(as_flags(parse_options(["--input_file=a", "--output_dir=b", *words])))
-    assert tuning.should_compile(options, torch.device(device), operations) is expected
 
 
 def test_what_cannot_be_compiled_is_refused_before_the_start(refused, base_options, monkeypatch):

@@ -17,7 +17,7 @@ def describe(plan: Plan, device: str) -> str:
     configs = plan.models.configs[: None if plan.models.differ else 1]
     shards = options.tensor_parallel_size
     layout = f", vocabulary in {shards} shards" * (shards > 1) + ", FSDP" * options.fsdp
-    layout += ", compiled" * plan.compiled
+    layout += ", compiled" * options.compile
     rows = plan.settings["data"]["rows"]
     schedule = Schedule.from_options(options)
     every = f"a snapshot every {options.num_steps_per_checkpoint:,} steps"

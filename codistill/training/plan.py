@@ -7,7 +7,6 @@ from functools import cache
 
 import torch
 
-from codistill.bert.model import parameter_count
 from codistill.data.hdf5 import Limits
 from codistill.data.index import RowIndex
 from codistill.data.loader import Samples
@@ -27,7 +26,7 @@ from codistill.training.precision import choose_precision
 from codistill.training.snapshots.resume import Start, check_unchanged, find_start
 from codistill.training.teacher.cache import CachedSamples
 from codistill.training.teacher.choice import Teacher
-from codistill.training.tuning import should_compile
+from codistill.training.tuning import check_compiler
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,6 @@ class Plan:
     teacher: Teacher | None
     limits: Limits
     precision: str
-    compiled: bool
     shards: list[Shard]
     summaries: list[Summary]
     masker: Masker | None
@@ -93,6 +91,8 @@ def make_plan(
     micro_batch = _micro_batch(options, team_size)
     if options.apex:
         import_apex()
+    if options.compile:
+        check_compiler(device)
     if options.tensorboard:
         import_tensorboard()
     splits = share(find_shards, [options.input_file])[0]
@@ -126,8 +126,6 @@ def make_plan(
         )
 
     narrowest = min(config.hidden_size for config in models.configs)
-    tokens = options.max_steps * options.train_batch_size * max(each.length for each in summaries)
-    operations = 6 * max(map(parameter_count, models.configs)) * tokens / team_size
     plan = Plan(
         options=options,
         team_size=team_size,
@@ -135,7 +133,6 @@ def make_plan(
         teacher=teacher,
         limits=limits,
         precision=choose_precision(options.precision, device, narrowest),
-        compiled=should_compile(options, device, operations),
         shards=splits.training,
         summaries=summaries,
         masker=masker,

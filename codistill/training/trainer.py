@@ -33,7 +33,7 @@ class Trainer(ExitStack):
         self.at = plan.start.position
         self.saved_step = self.at.step
         self.schedule = Schedule.from_options(options)
-        self.layout = Layout(teams, device, options.fsdp, plan.compiled)
+        self.layout = Layout(teams, device, options.fsdp, options.compile)
         tutor, self.lessons = engage(plan, self.layout, plan.models.configs[self.team].hidden_size)
         self.learner = self._make_learner(tutor)
         self.clock = self.learner.clock

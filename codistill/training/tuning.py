@@ -12,9 +12,6 @@ from codistill.errors import InputError
 from codistill.host import limit_kernel_caches, reuse_freed_memory
 from codistill.training.options import TrainOptions
 
-# A rank's operations in a phase: two minutes of an H100, which repay the compiler's half minute.
-_WORTH_COMPILING = 5e16
-
 
 def tune(options: TrainOptions, device: torch.device) -> None:
     """Call this before the first product."""
@@ -30,22 +27,14 @@ def tune(options: TrainOptions, device: torch.device) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def should_compile(options: TrainOptions, device: torch.device, operations: float) -> bool:
-    """Unasked, only a long run on a GPU compiles. A CPU gains too little."""
-    if options.compile is None:
-        pays = device.type == "cuda" and operations >= _WORTH_COMPILING
-        return pays and not options.deterministic and not _missing_for_compiling(device)
-    if options.compile and (missing := _missing_for_compiling(device)):
-        raise InputError(f"--compile needs {missing}; install that, or leave the flag out")
-    return options.compile
-
-
-def _missing_for_compiling(device: torch.device) -> str | None:
+def check_compiler(device: torch.device) -> None:
+    """torch itself would find out only in the first step, and say so at great length."""
     variable, usual = ("CXX", "g++") if device.type == "cpu" else ("CC", "gcc")
-    if not shutil.which(compiler := os.environ.get(variable, usual)):
-        return f"the compiler {compiler} (or another, named by ${variable})"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "Python's headers (Python.h)"
-    if device.type != "cpu" and not importlib.util.find_spec("triton"):
-        return "Triton"
-    return None
+    compiler = os.environ.get(variable, usual)
+    needs = {
+        f"the compiler {compiler} (or another, named by ${variable})": shutil.which(compiler),
+        "Python's headers (Python.h)": Path(sysconfig.get_path("include"), "Python.h").exists(),
+        "Triton": device.type == "cpu" or importlib.util.find_spec("triton"),
+    }
+    if missing := [need for need, found in needs.items() if not found]:
+        raise InputError(f"--compile needs {' and '.join(missing)}; install that, or leave it out")

@@ -45,8 +45,8 @@ class TrainOptions(OlderOptions, TeacherOptions, FileOptions):
     loss_scale: float = option("a static scale for fp16; 0 is dynamic", 0.0, least=0)
     init_loss_scale: float = free("where the dynamic scale starts", 2.0**20, above=0)
     tf32: bool = free("let a GPU use TF32 for fp32 products", False)
-    compile: bool | None = free("compile the layers (default: for a long run on a GPU)", None)
-    deterministic: bool = free("make a GPU repeat its results bit for bit, as a CPU does", False)
+    compile: bool = free("fuse each layer's small operations with torch.compile", False)
+    deterministic: bool = free("on a GPU, use only kernels that repeat their results", False)
 
     log_freq: int = free("steps between training rows", 50, least=1, section="reporting")
     eval_steps: int = free("steps between evaluations; 0 is at the end only", 0, least=0)
