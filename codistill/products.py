@@ -26,6 +26,7 @@ _LONGEST_SUM = 8192
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for a matrix `x`, where no gradient is needed."""
     if _suits_onednn(x, weight):
+        bias = None if bias is None else bias.contiguous()  # It would ignore the stride.
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 

@@ -200,6 +200,19 @@ def test_products_by_onednn_match_transformers(monkeypatch, kind):
     assert any("_linear_pointwise" in event.name for event in profile.events())
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_products_by_onednn_take_any_strides(monkeypatch):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(products, "SMALLEST", 1)
+    x, weight, bias = torch.randn(12, 16), torch.randn(20, 16), torch.randn(20)
+    for operands in [
+        (x[::2, :8], weight[::2, 4:12], bias[::2]),
+        (x.T, weight[:12].T, bias[:1].expand(16)),
+        (x[:1].expand(5, 16), weight[:1].expand(3, 16), None),
+    ]:
+        torch.testing.assert_close(products.product(*operands), F.linear(*operands))
+
+
 def test_presets_have_the_published_sizes():
     def millions(name):
         model = skeleton(read_config(ROOT / "bert" / f"{name}.json"))
