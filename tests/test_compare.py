@@ -203,3 +203,13 @@ def test_a_logarithmic_axis_has_plain_labels(monkeypatch, tmp_path):
     main(["report", str(published), f"--output_dir={tmp_path}"])
     assert "100M" in labels
     assert not [label for label in labels if "mathdefault" in label]
+
+
+@pytest.mark.parametrize(("regime", "winner"), [("scarce", "original"), ("plentiful", "pull")])
+def test_the_shipped_team_recipes_are_the_published_winners(regime, winner):
+    record = ROOT / "benchmarks" / "regimes" / "results" / regime / "comparison.json"
+    words = ["--input_file=a", "--output_dir=b", *Comparison.open(record).outcomes[winner].flags]
+    shipped = parse_options([*words[:2], f"--recipe={regime}"])
+    measured = parse_options(words)
+    assert shipped.exchange == measured.exchange
+    assert shipped.weight_decay_rate == measured.weight_decay_rate
