@@ -104,7 +104,7 @@ def main() -> None:
     add("--work", nargs="+", choices=WORKS | GPU_WORKS, default=GPU_WORKS if on_gpu else WORKS)
     add("--mode", nargs="+", choices=["none", "original"], default=["none", "original"])
     add("--precision", choices=["fp32", "bf16"], default="bf16" if on_gpu else "fp32")
-    add("--steps", type=int, default=21 if on_gpu else 5, help="timed steps for each contestant")
+    add("--steps", type=int, default=21 if on_gpu else 7, help="timed steps for each contestant")
     everyone = ["compiled"] * on_gpu + ["ours", "stock", "strongest", "limit"]
     about = "each one's time is given as a multiple of the first's"
     add("--contestants", nargs="+", choices=CONTESTANTS, default=everyone, help=about)
