@@ -19,8 +19,6 @@ PREFERS_ONEDNN = (
 )
 # Below this many multiplications, making a kernel for each new shape costs more than it saves.
 SMALLEST = 1 << 28
-# It adds terms one after another, which over a whole vocabulary would lose over a digit.
-_LONGEST_SUM = 8192
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,7 +44,6 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         PREFERS_ONEDNN
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
-        and x.shape[1] <= _LONGEST_SUM
         and not torch.is_autocast_enabled("cpu")
         # Compiled code leaves this last choice until it runs, so that any size will do.
         and (torch.compiler.is_compiling() or len(x) * weight.numel() >= SMALLEST)

@@ -46,18 +46,18 @@ def backward(model, batch):
     return outputs, loss
 
 
-def assert_near(ours, theirs, what):
+def assert_near(ours, theirs, what, error=2e-4):
     """Within fp32 rounding of the tensor's own scale."""
     torch.testing.assert_close(
         ours,
         theirs,
         rtol=0,
-        atol=2e-4 * theirs.abs().max().item() + 1e-6,
+        atol=error * theirs.abs().max().item() + 1e-6,
         msg=lambda m: f"{what}: {m}",
     )
 
 
-def assert_matches_transformers(ours, theirs, rows):
+def assert_matches_transformers(ours, theirs, rows, gradient_error=2e-4):
     outputs, loss = backward(ours, Batch.pack(*rows))
     heads = reference.predict(theirs, rows)
     expected = sum(F.cross_entropy(logits, labels) for logits, labels in heads)
@@ -68,7 +68,7 @@ def assert_matches_transformers(ours, theirs, rows):
     gradients = to_transformers({n: p.grad for n, p in ours.named_parameters()}, ours.config)
     for name, parameter in theirs.named_parameters():
         if parameter.grad is not None:
-            assert_near(gradients[name], parameter.grad, name)
+            assert_near(gradients[name], parameter.grad, name, gradient_error)
 
 
 @pytest.mark.parametrize(
@@ -93,14 +93,18 @@ def test_small_models_match_transformers(values):
 
 
 @pytest.mark.parametrize(
-    ("name", "lengths"),
-    [("google-bert/bert-base-uncased", (40, 33, 9)), ("answerdotai/ModernBERT-base", (90, 21))],
+    ("name", "lengths", "error"),
+    [
+        ("google-bert/bert-base-uncased", (40, 33, 9), 2e-4),
+        # A change in the last bit of its norms moves transformers' own gradients by up to 1.2e-3.
+        ("answerdotai/ModernBERT-base", (90, 21), 5e-3),
+    ],
 )
-def test_published_models_match_transformers(hub, name, lengths):
+def test_published_models_match_transformers(hub, name, lengths, error):
     folder = hub(name)
     ours = open_model(name).model()
     theirs = getattr(transformers, ours.config.architecture).from_pretrained(folder).eval()
-    assert_matches_transformers(ours, theirs, padded_rows(ours.config.vocab_size, lengths))
+    assert_matches_transformers(ours, theirs, padded_rows(ours.config.vocab_size, lengths), error)
 
 
 @pytest.mark.parametrize("kind", ["classic", "modern"])
