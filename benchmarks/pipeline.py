@@ -2,6 +2,8 @@
 
 import argparse
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,12 +16,9 @@ from codistill.bert.batch import Batch
 from codistill.data.hdf5 import Limits
 from codistill.data.loader import Request, Samples, prefetch
 from codistill.data.masking import Masker
-from codistill.data.options import PrepareOptions
-from codistill.data.prepare import prepare
 from codistill.data.shards import Reader, find_shards
 from codistill.data.text import find_text_files, read_sentences
 from codistill.data.vocabulary import Vocabulary
-from codistill.flags import parse
 
 BATCH_SIZE, BATCHES = 128, 1000
 
@@ -31,8 +30,10 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def shards_of(text: Path, output: Path, *flags: str) -> None:
+    """As a command. Called from here, its workers would each import this file, and so torch."""
     words = [str(text), f"--output_dir={output}", "--max_seq_length=128", *flags]
-    prepare(parse(PrepareOptions, words, "prepare", None))
+    command = [sys.executable, "-m", "codistill", "prepare", *words]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 def tokenise(sentences: list[str], vocabulary: Vocabulary) -> None:
