@@ -9,7 +9,7 @@ from torch import Tensor
 
 from codistill.bert.config import BertConfig, ModernConfig
 from codistill.data.rows import Rows
-from codistill.products import product
+from codistill.products import matmul, product
 
 
 def linears(config: BertConfig, tokens: int, masked: int, rows: int) -> Iterator[tuple[int, ...]]:
@@ -40,17 +40,17 @@ def products_alone(
             x, weight, upstream = operands((rows, inputs), (outputs, inputs), (rows, outputs))
             for _ in range(1 + with_peer):
                 product(x, weight)
-            product(upstream, weight.T)
-            torch.mm(upstream.T, x)
+            matmul(upstream, weight)
+            matmul(upstream.T, x)
         for length, count in zip(*np.unique(batch.lengths, return_counts=True), strict=True):
             heads = count * config.num_attention_heads
             part = heads, length, config.head_size
             query, key, scores = operands(part, part, (heads, length, length))
             for _ in range(config.num_hidden_layers):
                 for _ in range(2 + with_peer):
-                    torch.bmm(query, key.mT)
-                    torch.bmm(scores, key)
+                    matmul(query, key.mT)
+                    matmul(scores, key)
                 for _ in range(2):
-                    torch.bmm(scores.mT, query)
+                    matmul(scores.mT, query)
 
     return step

@@ -11,7 +11,7 @@ from codistill.bert.batch import Batch
 from codistill.bert.config import BertConfig
 from codistill.bert.dropout import keep_factor, keep_mask
 from codistill.bert.rotary import paired, rotate
-from codistill.products import Linear, linear
+from codistill.products import Linear, library_for, linear
 
 
 class SelfAttention(nn.Module):
@@ -135,13 +135,14 @@ class _DropoutAttention(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, bias: Tensor | None, rate: float) -> Tensor:
         parts = qkv.permute(2, 0, 3, 1, 4).clone(memory_format=torch.contiguous_format)
         query, key, value = parts  # each [sequences, heads, length, size]
-        scores = query.mul_(qkv.shape[-1] ** -0.5) @ key.mT
-        if bias is not None:
-            scores += bias
-        weights = scores.softmax(-1)
-        mask, ctx.factor = keep_mask(weights.shape, rate), keep_factor(rate)
-        ctx.save_for_backward(parts, weights, mask)
-        return (scores.copy_(mask).mul_(weights) @ value).mul_(ctx.factor)
+        with library_for(query, key.mT):
+            scores = query.mul_(qkv.shape[-1] ** -0.5) @ key.mT
+            if bias is not None:
+                scores += bias
+            weights = scores.softmax(-1)
+            mask, ctx.factor = keep_mask(weights.shape, rate), keep_factor(rate)
+            ctx.save_for_backward(parts, weights, mask)
+            return (scores.copy_(mask).mul_(weights) @ value).mul_(ctx.factor)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
@@ -151,9 +152,10 @@ class _DropoutAttention(torch.autograd.Function):
         d_query, d_key, d_value = gradients
         upstream = upstream.contiguous() * ctx.factor
         kept = mask.to(weights.dtype).mul_(weights)
-        torch.matmul(kept.mT, upstream, out=d_value)
-        d_scores = kept.mul_(upstream @ value.mT)
-        d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
-        torch.matmul(d_scores, key, out=d_query).mul_(parts.shape[-1] ** -0.5)
-        torch.matmul(d_scores.mT, query, out=d_key)
+        with library_for(query, key.mT):
+            torch.matmul(kept.mT, upstream, out=d_value)
+            d_scores = kept.mul_(upstream @ value.mT)
+            d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)
+            torch.matmul(d_scores, key, out=d_query).mul_(parts.shape[-1] ** -0.5)
+            torch.matmul(d_scores.mT, query, out=d_key)
         return gradients.permute(1, 3, 0, 2, 4), None, None

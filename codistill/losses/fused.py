@@ -18,6 +18,7 @@ from codistill.losses.logits import (
     shard_of,
 )
 from codistill.losses.sparse import Sparse
+from codistill.products import library_for, matmul
 
 
 class Target(Protocol):
@@ -120,9 +121,10 @@ class _ProjectionSink:
         hidden = self.logits.cast_hidden[rows]
         d_hidden, d_weight, *d_bias = self.gradients
         first = rows.start == 0
-        d_hidden[rows] = self.chunk @ self.logits.cast_weight
+        d_hidden[rows] = matmul(self.chunk, self.logits.cast_weight)
         if d_weight.dtype == hidden.dtype:
-            d_weight.addmm_(self.chunk[:, :classes].T, hidden, beta=0 if first else 1)
+            with library_for(self.chunk.T, hidden):
+                d_weight.addmm_(self.chunk[:, :classes].T, hidden, beta=0 if first else 1)
         else:
             (d_weight.copy_ if first else d_weight.add_)((self.chunk.T @ hidden)[:classes])
         for total in d_bias:
@@ -141,4 +143,6 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if upstream.is_cpu and upstream == 1:  # This saves a pass over the decoder's gradient.
+            return None, None, *ctx.saved_tensors
         return None, None, *(gradient * upstream for gradient in ctx.saved_tensors)
