@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from array import array
 from unittest.mock import patch
 
 import h5py
@@ -226,7 +227,7 @@ def test_remembered_words_give_the_tokenizers_own_ids(sentences, lowercase):
     letters = [*"abAΣθ\u03c3ςeé\u0301中.'#"]
     pieces = *SPECIAL_TOKENS.values(), *letters, "ab", *(f"##{letter}" for letter in letters)
     vocabulary = Vocabulary(pieces, lowercase)
-    expected = [vocabulary.text_tokenizer().encode(sentence).ids for sentence in sentences]
+    expected = [array("i", vocabulary.text_tokenizer().encode(text).ids) for text in sentences]
     cache = words.WordCache(vocabulary)
     assert cache.encode(sentences) == cache.encode(sentences) == expected
     with patch.object(words, "_MOST_CHARACTERS", 3):

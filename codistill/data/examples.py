@@ -96,21 +96,19 @@ class ShardMaker:
         return len(pairs)
 
     def _rows(self, pairs: Sequence[Pair]) -> Rows:
-        cls, sep = self.vocabulary.ids["[CLS]"], self.vocabulary.ids["[SEP]"]
+        cls, sep = (array("i", [self.vocabulary.ids[token]]) for token in ("[CLS]", "[SEP]"))
         tokens = np.zeros((len(pairs), self.options.max_seq_length), np.int32)
         turns = np.array([len(pair.first) + 2 for pair in pairs])
         lengths = turns + [len(pair.second) + 1 for pair in pairs]
-        flat = array("i")
-        for first, second, _ in pairs:
-            flat.fromlist([cls, *first, sep, *second, sep])
+        flat = b"".join(part for pair in pairs for part in (cls, pair.first, sep, pair.second, sep))
         columns = np.arange(tokens.shape[1])
-        tokens[real := columns < lengths[:, None]] = flat
+        tokens[real := columns < lengths[:, None]] = np.frombuffer(flat, np.intc)
         segments = (real & (columns >= turns[:, None])).astype(np.int8)
         is_random = np.array([pair.is_random for pair in pairs])
         return Rows(tokens, segments, lengths, np.full_like(tokens, -1), is_random)
 
 
-def _cut(sentences: list[list[int]], room: int) -> Iterator[list[int]]:
+def _cut(sentences: list[array], room: int) -> Iterator[array]:
     """Cut up any sentence that would not fit in a row, rather than lose most of it."""
     for sentence in sentences:
         if len(sentence) < room:

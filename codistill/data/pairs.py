@@ -1,8 +1,7 @@
 """Sentence pairs for next-sentence prediction."""
 
+from array import array
 from collections.abc import Iterator, Sequence
-from functools import reduce
-from operator import iadd
 from random import Random
 from typing import NamedTuple
 
@@ -12,15 +11,15 @@ _TRIES = 10
 class Span(NamedTuple):
     """Consecutive sentences as token ids, with their passage's document and place."""
 
-    sentences: list[list[int]]
+    sentences: list[array]
     document: int
     start: int
     stop: int
 
 
 class Pair(NamedTuple):
-    first: list[int]
-    second: list[int]
+    first: array
+    second: array
     is_random: bool
 
 
@@ -48,7 +47,7 @@ def make_pairs(
 
 def _unrelated(
     spans: Sequence[Span], span: Span, cut: int, wanted: int, rng: Random
-) -> list[int] | None:
+) -> array | None:
     """Text that does not continue `span` at `cut`: from another document, if one turns up."""
     for attempt in range(2 * _TRIES):
         other = rng.choice(spans)
@@ -62,7 +61,7 @@ def _unrelated(
     return None
 
 
-def _reach(sentences: list[list[int]], start: int, tokens: int) -> int:
+def _reach(sentences: list[array], start: int, tokens: int) -> int:
     """Where to stop so as to have `tokens` tokens, and at least one sentence."""
     for stop in range(start, len(sentences)):
         tokens -= len(sentences[stop])
@@ -71,11 +70,11 @@ def _reach(sentences: list[list[int]], start: int, tokens: int) -> int:
     return stop + 1
 
 
-def _join(sentences: list[list[int]]) -> list[int]:
-    return reduce(iadd, sentences, [])
+def _join(sentences: list[array]) -> array:
+    return array("i", b"".join(sentences))
 
 
-def _truncated(first: list[int], second: list[int], is_random: bool, limit: int) -> Pair:
+def _truncated(first: array, second: array, is_random: bool, limit: int) -> Pair:
     """Shorten the longer side, from the outside, so that a true pair stays continuous."""
     keep = min(len(first), max(limit // 2, limit - len(second)))
     return Pair(first[-keep:], second[: limit - keep], is_random)

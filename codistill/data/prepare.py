@@ -1,5 +1,6 @@
 """Raw text to a vocabulary and shards."""
 
+import gc
 import multiprocessing
 import os
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from codistill.data.spool import PASSAGE_CHARACTERS, partition, read_spool, writ
 from codistill.data.text import find_text_files, read_sentences
 from codistill.data.vocabulary import VOCABULARY_FILES, Vocabulary
 from codistill.errors import InputError, notice
-from codistill.host import available_cores
+from codistill.host import available_cores, reuse_freed_memory
 
 # Past these sizes, more text means neither more memory nor more files.
 MAX_HELD_OUT_BYTES = 2 << 20
@@ -125,7 +126,7 @@ def _write_training(
     work = partial(maker.write_training, held_out=np.fromiter(held_out, int))
     rows, shared = 0, set[int]()
     spawn = multiprocessing.get_context("spawn")  # The tokenizer's threads do not survive a fork.
-    with ProcessPoolExecutor(workers, spawn, initializer=_one_thread) as pool:
+    with ProcessPoolExecutor(workers, spawn, initializer=_tune_worker) as pool:
         results = (pool.map if workers > 1 else map)(work, range(len(groups)), groups)
         for count, seen in tqdm(results, "shards", len(groups), disable=None):
             rows += count
@@ -133,5 +134,7 @@ def _write_training(
     return rows, shared
 
 
-def _one_thread() -> None:
+def _tune_worker() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    gc.set_threshold(1 << 20)  # It would search millions of lists of tokens, and find no cycle.
+    reuse_freed_memory()

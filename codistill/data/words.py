@@ -1,5 +1,6 @@
 """Tokenising that looks each word up only once."""
 
+from array import array
 from collections.abc import Sequence
 from itertools import chain
 
@@ -13,15 +14,16 @@ class WordCache:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = vocabulary.text_tokenizer()
-        self._ids: dict[str, list[int]] = {}
+        self._ids: dict[str, bytes] = {}
         self._characters = 0
 
-    def encode(self, sentences: Sequence[str]) -> list[list[int]]:
+    def encode(self, sentences: Sequence[str]) -> list[array]:
         if self._characters > _MOST_CHARACTERS:
             self._ids, self._characters = {}, 0
         split = [sentence.split(" ") for sentence in sentences]
         new = list(set(chain.from_iterable(split)).difference(self._ids))
         encodings = self._tokenizer.encode_batch_fast(new)
-        self._ids.update(zip(new, (encoding.ids for encoding in encodings), strict=True))
+        for word, encoding in zip(new, encodings, strict=True):
+            self._ids[word] = array("i", encoding.ids).tobytes()
         self._characters += sum(map(len, new))
-        return [list(chain.from_iterable(map(self._ids.__getitem__, words))) for words in split]
+        return [array("i", b"".join(map(self._ids.__getitem__, words))) for words in split]
