@@ -103,11 +103,11 @@ def test_four_workers_on_a_zip_give_the_folders_batches(folder, tmp_path, compre
 
 
 def signal_starting_workers(rank, folder):
-    def start(worker, inner=loader._outlast_signals):
+    def start(worker, inner=loader._start_worker):
         signal.raise_signal(signal.SIGTERM)
         inner(worker)
 
-    loader._outlast_signals = start
+    loader._start_worker = start
     requests = [Request(7, first, 100) for first in (0, 100)]
     assert [rows.size for rows in prefetch(samples(folder), requests, workers=2)] == [100, 100]
     assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])

@@ -1,5 +1,6 @@
 """HDF5 shards: between their datasets and `Rows`. We write the classic, fixed-length kind."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ _DATASETS = {
 }
 _SIZES = "packed_input_len"
 _NEEDED = [name for name in _DATASETS if name != "input_mask"]
+
+Datasets = Mapping[str, h5py.Dataset]
 
 
 class Limits(NamedTuple):
@@ -70,7 +73,12 @@ def append_rows(path: Path, rows: Rows, slots: int) -> None:
             file[name][-rows.size :] = array.astype(dtype)
 
 
-def kind_of(file: h5py.File) -> str:
+def open_datasets(file: h5py.File) -> Datasets:
+    """Hold on to these: opening one is slow, and its cache of chunks goes when it closes."""
+    return {name: file[name] for name in (*_DATASETS, _SIZES) if name in file}
+
+
+def kind_of(file: Datasets) -> str:
     if _SIZES in file:
         return "packed"
     return "variable-length" if _is_ragged(file.get("input_ids")) else "fixed-length"
@@ -102,7 +110,7 @@ def _is_ragged(dataset: object) -> bool:
     return isinstance(dataset, h5py.Dataset) and h5py.check_vlen_dtype(dataset.dtype) is not None
 
 
-def read_block(file: h5py.File, block: int, limits: Limits) -> Block:
+def read_block(file: Datasets, block: int, limits: Limits) -> Block:
     """Read one block, and refuse any value that the model could not take."""
     first, kind = block * BLOCK_ROWS, kind_of(file)
 

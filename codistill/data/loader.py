@@ -16,7 +16,7 @@ from codistill.data.order import Order
 from codistill.data.rows import Rows, concatenate
 from codistill.data.shards import Reader, Shard
 from codistill.errors import InputError
-from codistill.host import STOP_SIGNALS
+from codistill.host import STOP_SIGNALS, reuse_freed_memory
 
 
 class Request(NamedTuple):
@@ -91,9 +91,9 @@ def prefetch(samples: Samples, requests: Iterable[Request], workers: int) -> Ite
         num_workers=workers,
         prefetch_factor=4 if workers else None,
         collate_fn=_unchanged,
-        worker_init_fn=_outlast_signals,
+        worker_init_fn=_start_worker,
     )
-    # Workers inherit the mask, which shields them until `_outlast_signals` has run.
+    # Workers inherit the mask, which shields them until `_start_worker` has run.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         answers = iter(loader)
@@ -109,11 +109,12 @@ def _unchanged(rows: Any) -> Any:
     return rows
 
 
-def _outlast_signals(worker: int) -> None:
+def _start_worker(worker: int) -> None:
     """Schedulers signal every process of a job. Workers end with their rank, not before it."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_rank, daemon=True).start()
+    reuse_freed_memory()
 
 
 def _end_with_rank() -> None:

@@ -15,7 +15,16 @@ import numpy as np
 
 from codistill.data.archive import open_member
 from codistill.data.foreign import REMEDY, format_named, format_starting
-from codistill.data.hdf5 import BLOCK_ROWS, Block, Limits, check_layout, kind_of, read_block
+from codistill.data.hdf5 import (
+    BLOCK_ROWS,
+    Block,
+    Datasets,
+    Limits,
+    check_layout,
+    kind_of,
+    open_datasets,
+    read_block,
+)
 from codistill.data.rows import Rows, spans
 from codistill.errors import InputError
 
@@ -137,6 +146,7 @@ class Reader:
         self.shards, self.limits = shards, limits
         self._open = ExitStack()
         self._file: tuple[int, h5py.File] | None = None
+        self._datasets: Datasets = {}
         self._block: tuple[tuple[int, int], Block] | None = None
 
     def block(self, shard: int, block: int) -> Rows:
@@ -169,12 +179,13 @@ class Reader:
 
     def close(self) -> None:
         self._open.close()
-        self._file = None
+        self._file, self._datasets = None, {}
 
     def _read(self, shard: int, block: int) -> Block:
         if self._block is None or self._block[0] != (shard, block):
             with _explained(self.shards[shard]):
-                self._block = (shard, block), read_block(self._opened(shard), block, self.limits)
+                self._opened(shard)
+                self._block = (shard, block), read_block(self._datasets, block, self.limits)
         return self._block[1]
 
     def _opened(self, index: int) -> h5py.File:
@@ -187,6 +198,7 @@ class Reader:
                 if other := format_starting(start.read(32)):
                     raise InputError(f"it is {other} data; {REMEDY}")
             # Other tools' chunks may span several blocks, so the cache must hold a band of them.
-            file = h5py.File(source, "r", locking=False, rdcc_nbytes=1 << 25)
+            file = h5py.File(source, "r", locking=False, rdcc_nbytes=1 << 24)
             self._file = index, self._open.enter_context(file)
+            self._datasets = open_datasets(file)
         return self._file[1]
