@@ -70,7 +70,7 @@ def _onednn() -> Iterator[None]:
 
     Left on, the setting would also slow down dot products and fused attention.
     """
-    settings = torch.backends.mkldnn.matmul
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, settings.fp32_precision = settings.fp32_precision, "bf16"
     try:
         yield

@@ -46,6 +46,15 @@ def test_the_fused_pass_matches_autograd(rows, peers, temperature, reverse, chun
     torch.testing.assert_close(*(torch.autograd.grad(3 * y, inputs) for y in (ours, expected)))
 
 
+def test_a_retained_graph_gives_the_same_gradients_each_time():
+    inputs, labels = leaves((4, 5), (11, 5), (11,)), torch.randint(11, (4,))
+    loss = head_loss(Projection(*inputs), [Term.of_labels(labels)], 1 / 4).total
+    for _ in range(3):
+        loss.backward(retain_graph=True)
+    expected = torch.autograd.grad(3 * F.cross_entropy(F.linear(*inputs), labels), inputs)
+    torch.testing.assert_close([leaf.grad for leaf in inputs], expected)
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("temperature", [0.5, 1.0])
 def test_columns_at_minus_infinity_take_no_part(reverse, temperature):

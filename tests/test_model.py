@@ -202,6 +202,7 @@ def test_products_by_onednn_match_transformers(monkeypatch, kind):
     with torch.profiler.profile() as profile:
         test_small_models_match_transformers(CONFIGS[kind])
     assert any("_linear_pointwise" in event.name for event in profile.events())
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -215,6 +216,25 @@ def test_products_by_onednn_take_any_strides(monkeypatch):
         (x[:1].expand(5, 16), weight[:1].expand(3, 16), None),
     ]:
         torch.testing.assert_close(products.product(*operands), F.linear(*operands))
+        left, right = operands[0], operands[1].T
+        torch.testing.assert_close(products.matmul(left, right), left @ right)
+
+
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(768, 2048, 256), (4000, 120, 256)])
+def test_large_products_keep_the_precision_of_fp32(monkeypatch, rows, inner, columns):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", torch.backends.mkldnn.is_available())
+    left, right = torch.randn(inner, rows).T, torch.randn(inner, columns)
+    exact = left.double() @ right.double()
+    assert_near(products.matmul(left, right).double(), exact, "product", error=1e-5)
+
+
+def test_the_tied_table_is_never_copied_on_the_way_back():
+    model = build_model(parse_config(CONFIGS["classic"] | {"vocab_size": 101}, "test"))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        backward(model, Batch.pack(*padded_rows(101)))
+    table = list(model.words.weight.shape)
+    passes = {event.name for event in profile.events() if table in event.input_shapes}
+    assert "aten::add_" in passes and not passes & {"aten::copy_", "aten::mul"}
 
 
 def test_presets_have_the_published_sizes():

@@ -69,9 +69,12 @@ class Bert(nn.Module):
         self.words = nn.Embedding(config.vocab_size, config.hidden_size)
 
     def forward(self, batch: Batch) -> dict[str, Logits]:
+        # An alias from before the embedding passes its gradient on after the embedding's. Only
+        # in that order does autograd add a sparse and a dense one without copying the table.
+        weight, bias = self.decoder[0][...], self.decoder[1]
         x = self.encode(self.embed(batch), batch, range(len(self.layers)))
         outputs: dict[str, Any] = self.summarise(x, batch)
-        return outputs | {"mlm": self.tables.project(outputs["mlm"], *self.decoder)}
+        return outputs | {"mlm": self.tables.project(outputs["mlm"], weight, bias)}
 
     def embed(self, batch: Batch) -> Tensor:
         raise NotImplementedError
