@@ -93,6 +93,15 @@ def theirs(setting: Setting, device: torch.device, tuned: bool) -> Step:
     return step
 
 
+def theirs_on_onednn(setting: Setting, device: torch.device) -> Step:
+    """The tuned one, on the library that the trainer chooses for AMD's processors.
+
+    With AMX or on a GPU this setting rounds, so there it is no longer fp32.
+    """
+    torch.set_float32_matmul_precision("medium")
+    return theirs(setting, device, tuned=True)
+
+
 def _kl(own: Tensor, theirs: Tensor) -> Tensor:
     logs = theirs.float().log_softmax(1), own.float().log_softmax(1)
     return F.kl_div(*logs, log_target=True, reduction="batchmean")
@@ -109,5 +118,6 @@ CONTESTANTS: dict[str, Callable[[Setting, torch.device], Step]] = {
     "compiled": partial(ours, compile=True),
     "stock": partial(theirs, tuned=False),
     "strongest": partial(theirs, tuned=True),
+    "onednn": theirs_on_onednn,
     "limit": limit,
 }

@@ -20,6 +20,8 @@ def linears(config: BertConfig, tokens: int, masked: int, rows: int) -> Iterator
         yield from ((tokens, width, 3 * width), (kept, width, width), (kept, inner, width))
         yield from [(kept, width, inner)] * (2 if isinstance(config, ModernConfig) else 1)
     yield from ((masked, width, width), (masked, width, config.vocab_size))
+    if not isinstance(config, ModernConfig):
+        yield from ((rows, width, width), (rows, width, 2))
 
 
 def products_alone(

@@ -1,4 +1,4 @@
-"""How fast text becomes shards, and shards become batches."""
+"""How fast text becomes shards and shards become batches, and how long a run waits for them."""
 
 import argparse
 import statistics
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from jobs import torchrun, training_rows
 from throughput import spread
 
 from codistill.bert.batch import Batch
@@ -53,6 +54,15 @@ def load(folder: Path, masker: Masker | None, among: int) -> None:
         Batch.pack(*batch)
 
 
+def share_waiting(shards: Path, run: Path) -> float:
+    """Of a real run of the smallest benchmarked model, with the loader's start."""
+    flags = [f"--input_file={shards}", f"--output_dir={run}", "--config_file=mini"]
+    flags += ["--train_batch_size=32", "--max_steps=100", "--num_eval_examples=32"]
+    subprocess.run(torchrun(1, flags), check=True, stdout=subprocess.DEVNULL)
+    last = training_rows(run, team=0)[-1]
+    return last["data_seconds"] / last["elapsed_seconds"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
@@ -78,6 +88,7 @@ def main() -> None:
                 )
                 about = f"{'fresh' if masker else 'stored'} masks, balanced among {among}"
                 print(f"loader, {about}: {BATCH_SIZE * BATCHES / took:,.0f} sequences a second")
+        print(f"waiting for data: {share_waiting(shards, Path(scratch, 'run')):.2%} of a run")
 
 
 if __name__ == "__main__":
