@@ -23,6 +23,7 @@ from codistill.training.snapshots.format import KINDS, Snapshot
 from codistill.training.snapshots.search import candidates
 
 STEPS_A_KILL = 8
+CLOCKS = ("meter.elapsed", "meter.seconds.")
 
 
 def ranks_of(agent: subprocess.Popen) -> list[int]:
@@ -64,7 +65,7 @@ def differences(run: Path, calm: Path) -> list[str]:
     for team in range(theirs.num_teams):
         for kind in KINDS:
             a, b = ours.read(team, kind), theirs.read(team, kind)
-            found += [n for n in b if n != "meter.elapsed" and not torch.equal(a[n], b[n])]
+            found += [n for n in b if not n.startswith(CLOCKS) and not torch.equal(a[n], b[n])]
         losses = [
             [(r["step"], r["loss"]) for r in training_rows(each, team)] for each in (run, calm)
         ]
