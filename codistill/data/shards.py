@@ -139,14 +139,19 @@ def _explained(what: object) -> Iterator[None]:
         ) from error
 
 
+class _OpenShard(NamedTuple):
+    number: int
+    file: h5py.File
+    datasets: Datasets
+
+
 class Reader:
     """Reads blocks, keeping one shard open and one block in memory."""
 
     def __init__(self, shards: Sequence[Shard], limits: Limits) -> None:
         self.shards, self.limits = shards, limits
         self._open = ExitStack()
-        self._file: tuple[int, h5py.File] | None = None
-        self._datasets: Datasets = {}
+        self._shard: _OpenShard | None = None
         self._block: tuple[tuple[int, int], Block] | None = None
 
     def block(self, shard: int, block: int) -> Rows:
@@ -163,14 +168,14 @@ class Reader:
     def summary(self, shard: int) -> Summary:
         """Check a shard's layout and its first block."""
         with _explained(self.shards[shard]):
-            rows = check_layout(file := self._opened(shard))
+            rows = check_layout(file := self._opened(shard).file)
             if not rows:
                 return Summary(0, [*file["input_ids"].shape, 0][1], 0)
         ids = self.block(shard, 0).input_ids
         return Summary(rows, ids.shape[1], zlib.crc32(ids.tobytes()))
 
     def kind(self, shard: int) -> str:
-        return kind_of(self._opened(shard))
+        return kind_of(self._opened(shard).datasets)
 
     def in_order(self) -> Iterator[Rows]:
         for shard in range(len(self.shards)):
@@ -179,17 +184,17 @@ class Reader:
 
     def close(self) -> None:
         self._open.close()
-        self._file, self._datasets = None, {}
+        self._shard = None
 
     def _read(self, shard: int, block: int) -> Block:
         if self._block is None or self._block[0] != (shard, block):
             with _explained(self.shards[shard]):
-                self._opened(shard)
-                self._block = (shard, block), read_block(self._datasets, block, self.limits)
+                datasets = self._opened(shard).datasets
+                self._block = (shard, block), read_block(datasets, block, self.limits)
         return self._block[1]
 
-    def _opened(self, index: int) -> h5py.File:
-        if self._file is None or self._file[0] != index:
+    def _opened(self, index: int) -> _OpenShard:
+        if self._shard is None or self._shard.number != index:
             self.close()
             path, member = self.shards[index]
             source: Any = self._open.enter_context(open_member(path, member)) if member else path
@@ -199,6 +204,5 @@ class Reader:
                     raise InputError(f"it is {other} data; {REMEDY}")
             # Other tools' chunks may span several blocks, so the cache must hold a band of them.
             file = h5py.File(source, "r", locking=False, rdcc_nbytes=1 << 24)
-            self._file = index, self._open.enter_context(file)
-            self._datasets = open_datasets(file)
-        return self._file[1]
+            self._shard = _OpenShard(index, self._open.enter_context(file), open_datasets(file))
+        return self._shard
