@@ -20,8 +20,8 @@ from codistill.bert.pretrained import download
 from codistill.data.hdf5 import Limits, append_rows
 from codistill.data.rows import concatenate
 from codistill.data.shards import Reader, find_shards
-from codistill.files import atomic
 from codistill.host import available_cores
+from codistill.storage import atomic
 
 TEACHER = "google-bert/bert-base-uncased"
 

@@ -47,10 +47,10 @@ def tokenise(sentences: list[str], vocabulary: Vocabulary) -> None:
 def load(folder: Path, masker: Masker | None, among: int) -> None:
     """From one worker process, as far as batches that are ready for the device."""
     shards, limits = find_shards(str(folder)).training, Limits(1 << 16, 128, 2)
-    rows = [Reader(shards, limits).summary(n).rows for n in range(len(shards))]
+    summaries = [Reader(shards, limits).summary(n) for n in range(len(shards))]
     size = BATCH_SIZE * among
     requests = (Request(0, n * size, size, 0, among) for n in range(BATCHES))
-    for batch in prefetch(Samples(shards, rows, limits, masker), requests, workers=1):
+    for batch in prefetch(Samples(shards, summaries, limits, masker), requests, workers=1):
         Batch.pack(*batch)
 
 

@@ -66,19 +66,19 @@ def sum_own_rows(tensor: Tensor, counts: Sequence[int], group: ProcessGroup) -> 
 
 
 def _gather_rows(tensor: Tensor, counts: Sequence[int], group: ProcessGroup) -> Tensor:
-    parts = stack_from_ranks(_lengthened(tensor, max(counts)), group)
+    parts = stack_from_ranks(lengthened(tensor, max(counts)), group)
     return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
 
 def _sum_own_rows(tensor: Tensor, counts: Sequence[int], group: ProcessGroup) -> Tensor:
-    parts = [_lengthened(part, max(counts)) for part in tensor.split(list(counts))]
+    parts = [lengthened(part, max(counts)) for part in tensor.split(list(counts))]
     own = torch.empty_like(parts[0])
     if own.numel():
         dist.reduce_scatter(own, parts, group=group)
     return own[: counts[group.rank()]]
 
 
-def _lengthened(tensor: Tensor, rows: int) -> Tensor:
+def lengthened(tensor: Tensor, rows: int) -> Tensor:
     return torch.cat((tensor, tensor.new_zeros((rows - len(tensor), *tensor.shape[1:]))))
 
 

@@ -1,6 +1,7 @@
 """DiLoCo (Douillard et al., 2023): teams train apart, then step along their mean change."""
 
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from codistill.errors import InputError
 from codistill.sharding import fill, local, part_for, whole
-from codistill.teams import Teams, unwrap
+from codistill.teams import Teams, check_unmerged, unwrap
 
 
 class DiLoCo:
@@ -47,6 +48,7 @@ class DiLoCo:
         self._teams, self._every, self._lr, self._momentum = teams, every, lr, momentum
         named = unwrap(model, teams).named_parameters()
         self._weights = {name: weight for name, weight in named if weight.requires_grad}
+        self._check_once = cache(partial(check_unmerged, model, teams))
         self._steps = 0
         self.bytes_sent = 0
         """What this rank has sent to other teams since this object was made."""
@@ -62,6 +64,7 @@ class DiLoCo:
     @torch.no_grad()
     def step(self) -> None:
         """Call after each optimizer step, also one that a gradient scaler skipped."""
+        self._check_once()
         self._steps += 1
         if self._steps % self._every:
             return

@@ -1,8 +1,17 @@
 """How the package tells a user that something is wrong."""
 
+import re
 import sys
 from collections.abc import Iterable
+from concurrent.futures import BrokenExecutor
 from difflib import get_close_matches
+from functools import cache
+
+MEMORY_REMEDY = (
+    "raise --gradient_accumulation_steps, add --checkpoint_activations, shard with --fsdp, or "
+    "choose a smaller --config_file or --num_ranks"
+)
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|std::bad_alloc|ALLOC_FAILED")
 
 
 class InputError(ValueError):
@@ -13,6 +22,28 @@ def notice(message: str) -> None:
     """Say something that does not stop the work."""
     sys.stderr.write(f"codistill: {message}\n")  # One write, so that ranks do not interleave.
     sys.stderr.flush()
+
+
+@cache
+def notice_once(message: str) -> None:
+    notice(message)
+
+
+def explain(error: BaseException, memory_remedy: str = MEMORY_REMEDY) -> str | None:
+    """One line for a fault of the input or of the machine. None means that it is a bug of ours."""
+    text = str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, InputError | OSError):
+        return text
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+        return f"out of memory; {memory_remedy}"
+    if isinstance(error, BrokenExecutor) or re.match(r"DataLoader worker \(pid", text):
+        return (
+            "a worker process was killed, perhaps for lack of memory; run the same command again, "
+            "or lower --num_workers"
+        )
+    return None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

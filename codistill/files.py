@@ -1,78 +1,78 @@
-"""Reading files that people typed, and writing files that are whole or absent."""
+"""Reading text files, however they were saved."""
 
-import codecs
 import gzip
 import io
 import json
-import os
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from codistill.errors import InputError
+import chardet
+
+from codistill.errors import InputError, notice_once
 
 MAX_LINE_CHARACTERS = 1 << 26
 MAX_TYPED_CHARACTERS = 1 << 25
+SAMPLE_BYTES = 1 << 23
+"""How much of a file decides its encoding."""
 
-_MARKS = {  # UTF-32 first: its little-endian mark starts with UTF-16's.
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_OTHER_FORMATS = (b"%PDF-", b"PK\x03\x04", b"\x89HDF", b"PAR1", b"BZh91AY", b"\x28\xb5\x2f\xfd")
+_SUPERSETS = {"ascii": "utf-8", "utf-8-sig": "utf-8", "iso8859-1": "cp1252"}
 
 
-class NotTextError(InputError):
-    """The file is binary."""
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("codistill-1252", _as_windows_1252)
-
-
-def _encoding(head: bytes, path: Path) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) <= len(head) / 50:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    if even + odd > max(1, len(head) / 1000) or head.startswith(_OTHER_FORMATS):
-        raise NotTextError(f"{path} is not text; give plain text or JSON Lines, gzipped or not")
-    return "utf-8-sig"
-
-
-def read_lines(path: Path) -> Iterator[str]:
-    """Stream a text file's lines without their endings, however it was saved.
-
-    gzip and UTF-16 are recognised by content. Bytes that are not UTF-8 are read as
-    Windows-1252, which covers Latin-1.
-    """
+@contextmanager
+def _open(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
-        with ExitStack() as stack:
-            raw: Any = stack.enter_context(path.open("rb"))
-            if raw.peek(2).startswith(b"\x1f\x8b"):
-                raw = stack.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=raw)))
-            encoding = _encoding(raw.peek(4096)[:4096], path)
-            errors = "codistill-1252" if encoding == "utf-8-sig" else "strict"
-            text = io.TextIOWrapper(raw, encoding, errors)
-            while line := text.readline(MAX_LINE_CHARACTERS):
-                if len(line) == MAX_LINE_CHARACTERS:
-                    raise InputError(
-                        f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters; "
-                        "break it into lines"
-                    )
-                yield line.removesuffix("\n")
+        with path.open("rb") as file:
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path}: {cause}") from error
+
+
+def _detect(sample: bytes) -> str | None:
+    found = chardet.detect(sample, max_bytes=SAMPLE_BYTES, compat_names=False)["encoding"]
+    return found and _SUPERSETS.get(found, found)
+
+
+def is_text(path: Path) -> bool:
+    with _open(path) as file:
+        return _detect(file.read(io.DEFAULT_BUFFER_SIZE)) is not None
+
+
+class _Replayed(io.RawIOBase):
+    """A file whose start has already been read. A pipe cannot seek back."""
+
+    def __init__(self, start: bytes, rest: Any) -> None:
+        self._start, self._rest = io.BytesIO(start), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._start.readinto(buffer) or self._rest.readinto(buffer)
+
+
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Stream the lines of a text file, gzipped or not, without their endings."""
+    with _open(path) as file:
+        sample = file.read(SAMPLE_BYTES)
+        if not (chosen := encoding or _detect(sample)):
+            raise InputError(f"{path} is not text; give plain text or JSON Lines, gzipped or not")
+        if not encoding and chosen != "utf-8":
+            notice_once(f"{path} is not UTF-8, so it is read as {chosen}")
+        text = io.TextIOWrapper(io.BufferedReader(_Replayed(sample, file)), chosen, "replace")
+        while line := text.readline(MAX_LINE_CHARACTERS):
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise InputError(
+                    f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters; "
+                    "break it into lines"
+                )
+            if "\ufffd" in line:
+                notice_once(f"{path} has bytes that do not decode as {chosen}; they become U+FFFD")
+            yield line.removeprefix("\ufeff").removesuffix("\n")
 
 
 def read_text(path: Path) -> str:
@@ -88,43 +88,36 @@ def read_text(path: Path) -> str:
     return "\n".join(lines)
 
 
+def parse_text(text: str, loads: Callable[[str], Any], origin: object, first_line: int = 1) -> Any:
+    """`loads(text)`. Syntax errors pass through, and Python's own limits get a file and a line."""
+
+    def attempt(text: str) -> Any:
+        try:
+            return loads(text)
+        except (ValueError, RecursionError) as error:
+            return error
+
+    def past_limit(result: Any) -> bool:
+        return type(result) in (ValueError, RecursionError)  # Syntax errors are subclasses.
+
+    if past_limit(result := attempt(text)):
+        lines = text.split("\n")
+        line = bisect_left(
+            range(len(lines)), True, key=lambda n: past_limit(attempt("\n".join(lines[: n + 1])))
+        )
+        fault = "a number is too long" if type(result) is ValueError else "nesting is too deep"
+        raise InputError(f"{origin}, line {first_line + line}: {fault}")
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Read a file that holds one JSON object."""
     try:
-        value = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        value = parse_text(read_text(path), json.loads, path)
+    except json.JSONDecodeError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object, not a {type(value).__name__}")
     return value
-
-
-def sync(path: Path) -> None:
-    """Force a file, or a folder's list of names, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` once it is on the disk."""
-    scratch = path.with_name(f".{path.name}.partial")
-    try:
-        scratch.touch()
-        usual_mode = scratch.stat().st_mode
-        yield scratch
-        if scratch.stat().st_mode != usual_mode:  # safetensors writes for the owner alone.
-            scratch.chmod(usual_mode)
-        sync(scratch)
-        scratch.replace(path)
-        sync(path.parent)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-def write_json(path: Path, value: Any) -> None:
-    with atomic(path) as scratch:
-        scratch.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")

@@ -4,14 +4,17 @@ import argparse
 import dataclasses
 import math
 import operator
+import reprlib
 import types
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
-from codistill.errors import InputError, did_you_mean
+from codistill.errors import InputError, abridged, did_you_mean
+from codistill.storage import is_url
 
 Options = TypeVar("Options")
 
@@ -21,6 +24,13 @@ _BOUNDS = {
     "most": (operator.le, "at most"),
     "below": (operator.lt, "less than"),
 }
+
+
+# The limits of a number whose option states none: an int64, or a float32.
+_WIDEST = {int: (1 << 63) - 1, float: 3e38}
+SEED_LIMITS = {"least": -1e60, "most": 1e60}
+# Giving one of these twice looks like a way to name several.
+_INPUTS = ("--input_file", "--input_dir", "--eval_dir", "--test_file", "--teacher", "--vocab_file")
 
 
 def option(help: str, default: Any = MISSING, **traits: Any) -> Any:
@@ -52,6 +62,17 @@ def parse_known(
     """The options, and the words that are not theirs."""
     _, given, unknown = _read(kind, argv, prog, about)
     return kind(**given), unknown
+
+
+def overridden(argv: Sequence[str]) -> list[str]:
+    """A notice for each input that a later flag of the same name replaces."""
+    words = [part for word in argv for part in word.split("=", word.startswith("--"))]
+    notes = []
+    for flag in _INPUTS:
+        values = [value for word, value in pairwise(words) if word == flag]
+        if dropped := [value for value in values if value != values[-1]]:
+            notes.append(f"only the last {flag} is used, so {abridged(dropped)} is left out")
+    return notes
 
 
 def as_flags(options: Any) -> list[str]:
@@ -115,15 +136,26 @@ def converter(kind: Any, field: Field) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         if typing.get_origin(kind) is Literal and text not in (choices := typing.get_args(kind)):
             raise argparse.ArgumentTypeError(f"must be one of {', '.join(choices)}, not {text!r}")
+        if kind is Path and is_url(text):
+            raise argparse.ArgumentTypeError(f"must be a local or mounted path, not the URL {text}")
         if kind not in (int, float):
             return Path(text).expanduser() if kind is Path else text
         value = number(text, whole=kind is int)
-        for bound, (holds, words) in _BOUNDS.items():
-            if bound in field.metadata and not holds(value, limit := field.metadata[bound]):
-                raise argparse.ArgumentTypeError(f"must be {words} {limit}, not {text}")
+        for bound, limit in limits(field, kind).items():
+            holds, words = _BOUNDS[bound]
+            if not holds(value, limit):
+                raise argparse.ArgumentTypeError(f"must be {words} {limit:,}, not {text}")
         return value
 
     return convert
+
+
+def limits(field: Field, kind: type) -> dict[str, float]:
+    """The bounds on a number, by the names that `option` takes."""
+    stated = {bound: field.metadata[bound] for bound in _BOUNDS if bound in field.metadata}
+    lower = {} if stated.keys() & {"least", "above"} else {"least": -_WIDEST[kind]}
+    upper = {} if stated.keys() & {"most", "below"} else {"most": _WIDEST[kind]}
+    return lower | stated | upper
 
 
 def number(text: str, whole: bool = False) -> float:
@@ -133,7 +165,9 @@ def number(text: str, whole: bool = False) -> float:
     except ValueError:
         value = math.nan
     if not math.isfinite(value) or (whole and not value.is_integer()):
-        raise argparse.ArgumentTypeError(f"must be a {'whole ' * whole}number, not {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"must be a {'whole ' * whole}number, not {reprlib.repr(text)}"
+        )
     if whole:
         return int(text) if text.lstrip("-").isdigit() else int(value)
     return value

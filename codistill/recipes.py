@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from codistill.errors import InputError, did_you_mean
-from codistill.files import read_text
+from codistill.files import parse_text, read_text
 from codistill.flags import converter, fields, value_type
 
 TABLES = ("prepare", "phase2", "compare")
@@ -63,7 +63,9 @@ def read_variants(argv: Sequence[str], kind: type) -> dict[str, Variant]:
         for name, values in parts.get("compare", {}).items():
             if not isinstance(values, dict):
                 raise InputError(f"{path}: {name} belongs in a table such as [compare.diloco]")
-            method = str(values.pop("method", ""))
+            method = values.pop("method", "")
+            if not isinstance(method, str):
+                raise InputError(f"{path}: {name}'s method must be a string")
             variants[name] = Variant(method, [_flag(*item, kind, path) for item in values.items()])
     return variants
 
@@ -84,7 +86,7 @@ def _recipes(argv: Sequence[str]) -> tuple[list[tuple[Path, dict[str | None, Any
 
 def _tables(path: Path) -> dict[str | None, Any]:
     try:
-        top = tomllib.loads(read_text(path))
+        top = parse_text(read_text(path), tomllib.loads, path)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
     for key, value in top.items():
@@ -101,13 +103,15 @@ def _flag(key: str, value: Any, kind: type, recipe: Path) -> str:
     switch = value_type(known[key]) is bool
     if switch != isinstance(value, bool) or isinstance(value, list | dict):
         wanted = "true or false" if switch else "a number or a string"
-        raise InputError(f"{recipe}: {key} must be {wanted}, not {value!r}")
+        raise InputError(f"{recipe}: {key} must be {wanted}, not a {type(value).__name__}")
     if switch:
         return f"--{key}" if value else f"--no_{key}"
     try:
         converter(value_type(known[key]), known[key])(str(value))
     except ArgumentTypeError as error:
         raise InputError(f"{recipe}: {key} {error}") from None
+    except ValueError:  # Python will not print a number of thousands of digits.
+        raise InputError(f"{recipe}: {key} is too long a number") from None
     # A file that a recipe names may lie beside it.
     if key in ("config_file", "vocab_file"):
         paths = listed_paths(Path(str(value)))

@@ -2,7 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from codistill.collectives import lengthened, stack_from_ranks
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -12,7 +14,14 @@ def local(tensor: Tensor) -> Tensor:
 
 def whole(tensor: Tensor) -> Tensor:
     """Every part, joined. All the ranks that hold one must call this."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if tensor.placements != (Shard(0),) or (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor.full_tensor()
+    # `full_tensor` takes a collective that Gloo lacks for GPUs, and ranks that share one use Gloo.
+    group = tensor.device_mesh.get_group()
+    part, most = tensor.to_local(), -(-len(tensor) // group.size())
+    return stack_from_ranks(lengthened(part, most), group).flatten(0, 1)[: len(tensor)]
 
 
 def sharded_like(part: Tensor, like: Tensor) -> Tensor:

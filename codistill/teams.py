@@ -1,5 +1,7 @@
 """Which rank is in which team, and the process groups that join them."""
 
+import gc
+import os
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -7,9 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
+from torch.distributed.constants import default_pg_timeout
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from codistill.errors import InputError
+from codistill.network import choose_gloo_interface
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,10 @@ def split(
     Starts the default process group from torchrun's environment if there is none yet.
     """
     if not dist.is_initialized():
-        dist.init_process_group(backend(), timeout=timeout)
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout or default_pg_timeout))
+        store = dist.PrefixStore("default_pg", store)
+        choose_gloo_interface(store, os.environ["MASTER_ADDR"], rank, size)
+        dist.init_process_group(backend(), store=store, rank=rank, world_size=size, timeout=timeout)
     teams = split_first(dist.get_world_size(), num_teams, tensor_parallel_size, timeout)
     assert teams is not None
     return teams
@@ -113,6 +121,22 @@ def unwrap(model: nn.Module, teams: Teams) -> nn.Module:
             "pass process_group=teams.dp_group to it"
         )
     return model.module
+
+
+def check_unmerged(model: nn.Module, teams: Teams) -> None:
+    """Refuse a model that a framework has since wrapped, out of our sight, for the whole world."""
+    if teams.num_teams == 1:
+        return
+    weights = set(model.parameters())
+    wrappers = (each for each in gc.get_objects() if DistributedDataParallel in type(each).__mro__)
+    sizes = [each.process_group.size() for each in wrappers if weights & set(each.parameters())]
+    sizes += [weight.device_mesh.size() for weight in weights if isinstance(weight, DTensor)]
+    if max(sizes, default=0) > teams.team_size:
+        raise InputError(
+            "the model is in a DDP or FSDP wrapper that spans several teams, which merges them "
+            "into one. transformers' Trainer, Accelerate and Lightning make such a wrapper "
+            "themselves; it must be given process_group=teams.dp_group"
+        )
 
 
 def accelerator() -> torch.device:

@@ -78,7 +78,7 @@ def test_gradients_that_stay_non_finite_stop_the_job(train, precision):
 
 
 def test_weights_that_overflow_never_reach_a_snapshot(train, run):
-    options = {"learning_rate": 1e39, "warmup_proportion": 0, "num_steps_per_checkpoint": 1}
+    options = {"learning_rate": 3e38, "warmup_proportion": 0, "num_steps_per_checkpoint": 1}
     train(1, optimizer="adam", **options).is_refused("is not finite at step 1")
     assert not list(run.glob("snapshots/*/*"))
 

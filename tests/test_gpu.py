@@ -1,6 +1,7 @@
 """What only a GPU can show. Every other test's jobs also train on one, where there is one."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from codistill.bert.attention import attend
 from codistill.bert.batch import Batch
 from codistill.bert.config import parse_config
 from codistill.bert.model import build_model
+from codistill.training.job import rendezvous
 from codistill.training.precision import autocast
 from codistill.training.trainer import Trainer
 
@@ -93,6 +95,39 @@ def test_a_deterministic_run_of_long_sequences_resumes_bit_for_bit(train, run, t
     train(2, **options).succeeds()
     whole.succeeds()
     assert_same_run(run, tmp_path / "whole")
+
+
+def as_if_on_separate_hosts(rank):
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts joined by a socket."""
+    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    rendezvous._device_names = lambda: [f"gpu-{rank}"]
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (4, {"online_distillation": "original", "distillation_steps": 2, "diloco_steps": 3}),
+        (4, {"online_distillation": "overlap", "distillation_steps": 2, "fsdp": True}),
+        (4, {"online_distillation": "logit", "logit_payload": "topk", "tensor_parallel_size": 2}),
+    ],
+    ids=["ddp", "fsdp", "tensor-parallel"],
+)
+def test_teams_on_the_gpu_follow_those_on_cpus(
+    train, run, tmp_path, assets, backend, ranks, options
+):
+    options = options | {"config_file": assets / "exact.json"}
+    on_cpus = train(ranks, hook=hide_gpus, output_dir=tmp_path / "cpu", **options)
+    job = train(ranks, hook=as_if_on_separate_hosts if backend == "nccl" else None, **options)
+    assert ("talk over Gloo" in job.succeeds().output) == (backend == "gloo")
+    assert "on cpu" in on_cpus.succeeds().output and "on cuda" in job.output
+    for team in (0, 1):
+        ours, theirs = ([row["loss"] for row in rows(r, team)] for r in (run, tmp_path / "cpu"))
+        assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def hide_gpus(rank):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def sum_on_both_backends(rank):

@@ -12,8 +12,9 @@ LAYERS = [
     ["training"],
     ["bert", "data", "exchange", "diloco"],
     ["losses"],
-    ["teams", "collectives", "sharding", "products", "recipes"],
-    ["flags", "files"],
+    ["teams", "sharding", "products", "recipes"],
+    ["flags", "files", "collectives", "network", "transfer"],
+    ["storage"],
     ["errors", "host", "seeds"],
 ]
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}

@@ -62,15 +62,16 @@ def test_a_team_that_ends_inside_a_node_is_noted():
 @pytest.mark.parametrize(
     ("visible", "indices", "shared"),
     [
-        (["xy", "xy", "xy", "xy"], [0, 1, 0, 1], False),
-        (["x", "y", "x", "y"], [0, 0, 0, 0], False),  # A scheduler shows each rank its own.
-        (["x", "x", "xy", "xy"], [0, 0, 0, 1], True),
+        (["ab", "ab", "xy", "xy"], [0, 1, 0, 1], False),
+        (["a", "b", "x", "y"], [0, 0, 0, 0], False),  # A scheduler shows each rank its own.
+        (["a", "a", "xy", "xy"], [0, 0, 0, 1], True),
+        (["abcd"] * 4, [0, 1, 2, 3], False),  # Whether one torchrun agent started them, or two.
     ],
 )
 def test_each_rank_takes_a_gpu_of_its_node(monkeypatch, visible, indices, shared):
     monkeypatch.setattr(rendezvous, "accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "set_device_index", id)
-    taken = [rendezvous._take_device(rank, "aabb", visible) for rank in range(4)]
+    taken = [rendezvous._take_device(rank, visible) for rank in range(4)]
     assert taken == [(torch.device("cuda", index), shared) for index in indices]
 
 

@@ -40,7 +40,7 @@ def foreign_shard(path, rows, first=0, length=12, **storage):
 
 def samples(source, masker=None):
     shards = find_shards(str(source)).training
-    counts = [Reader(shards, LIMITS).summary(index).rows for index in range(len(shards))]
+    counts = [Reader(shards, LIMITS).summary(index) for index in range(len(shards))]
     return Samples(shards, counts, LIMITS, masker)
 
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from codistill.transfer import send
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -83,10 +85,3 @@ class Batch:
 
 def packing_order(lengths: np.ndarray) -> np.ndarray:
     return np.argsort(-lengths, kind="stable")
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a host tensor to `device`. From pinned memory, the host need not wait for it."""
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)

@@ -1,13 +1,13 @@
 """Model configs. Fields carry the names and defaults of the usual config JSON."""
 
 import dataclasses
-import math
+import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from codistill.bert.activations import ACTIVATIONS
-from codistill.errors import InputError
+from codistill.errors import InputError, did_you_mean, notice_once
 from codistill.files import read_json
 
 
@@ -96,7 +96,12 @@ class ModernConfig(BertConfig):
 def read_config(path: Path, vocab_size: int | None = None) -> BertConfig:
     """Read a config file. `vocab_size` applies if the file gives none."""
     defaults = {"vocab_size": vocab_size} if vocab_size else {}
-    return parse_config(defaults | read_json(path), str(path))
+    config = parse_config(defaults | (values := read_json(path)), str(path))
+    known = config.to_json().keys()
+    if "model_type" not in values:  # transformers writes that, beside many keys of no concern.
+        for key in sorted(values.keys() - known - _FIXED.keys() - _HARMLESS):
+            notice_once(f"{path}: {key} is not a setting of BERT's{did_you_mean(key, known)}")
+    return config
 
 
 def parse_config(values: dict[str, Any], origin: str) -> BertConfig:
@@ -106,9 +111,12 @@ def parse_config(values: dict[str, Any], origin: str) -> BertConfig:
         kind = kinds.get(str(values.get("model_type", "bert")))
         if kind is None:
             raise InputError(f"model_type {values['model_type']!r} must be 'bert' or 'modernbert'")
-        for key, supported in _FIXED.items():
-            if values.get(key, supported) != supported and kind is ClassicConfig:
-                raise InputError(f"{key} {values[key]!r} is not supported; only {supported!r} is")
+        width = values.get("hidden_size", kind.hidden_size)
+        for key, supported in (_FIXED | {"embedding_size": width}).items():
+            if values.get(key) not in (None, supported) and kind is ClassicConfig:
+                raise InputError(
+                    f"{key} {reprlib.repr(values[key])} is not supported; only {supported!r} is"
+                )
         if kind is ModernConfig:
             values = values | _modern_keys(values)
         types = {field.name: field.type for field in dataclasses.fields(kind)}
@@ -120,6 +128,7 @@ def parse_config(values: dict[str, Any], origin: str) -> BertConfig:
 
 
 # Far above any BERT in use. Past them a slip would exhaust the memory before it gave an error.
+_HUGE = 1e38
 _LARGEST = {
     "vocab_size": 1 << 22,
     "hidden_size": 1 << 15,
@@ -128,19 +137,37 @@ _LARGEST = {
     "max_position_embeddings": 1 << 20,
     "type_vocab_size": 1 << 7,
 }
-_FIXED = {"position_embedding_type": "absolute", "is_decoder": False}
+# Keys by which BERT's relatives change the architecture, with the values that leave it BERT.
+_FIXED = {
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+    "add_cross_attention": False,
+    "use_relative_position": False,
+    "relative_attention": False,
+    "pre_layer_norm": False,
+    "num_hidden_groups": None,
+    "alibi_starting_size": None,
+}
+# In Google's and NVIDIA's own configs.
+_HARMLESS = {"directionality", "embedding_size", "output_all_encoded_layers", "pad_token_id"} | {
+    f"pooler_{key}"
+    for key in ("fc_size", "num_attention_heads", "num_fc_layers", "size_per_head", "type")
+}
 
 
 def _as(kind: Any, value: Any) -> Any:
     """JSON does not tell 2 from 2.0, but transformers does."""
     whole = type(value) is int or (type(value) is float and value.is_integer())
-    return kind(value) if whole and kind in (int, float) else value
+    return kind(value) if whole and kind in (int, float) and abs(value) < _HUGE else value
 
 
 def _modern_keys(values: dict[str, Any]) -> dict[str, Any]:
     """Translate the spelling that transformers 5 writes into the original one."""
     keys: dict[str, Any] = {}
     scopes = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
+    for key, kind in (("rope_parameters", dict), ("layer_types", list)):
+        if not isinstance(values.get(key) or kind(), kind):
+            raise InputError(f"{key} must be a {kind.__name__}, not {reprlib.repr(values[key])}")
     for layer_type, rope in (values.get("rope_parameters") or {}).items():
         plain = isinstance(rope, dict) and rope.get("rope_type", "default") == "default"
         if layer_type not in scopes or not plain:
@@ -169,8 +196,9 @@ def _check(name: str, value: Any, kind: Any) -> None:
     elif "dropout" in name:
         valid, wanted = number and 0 <= value < 1, "at least 0 and less than 1"
     else:
-        valid, wanted = number and 0 < value < math.inf, "a positive number"
-    if valid and name in _LARGEST:
-        valid, wanted = value <= _LARGEST[name], f"at most {_LARGEST[name]:,}"
+        valid, wanted = number and 0 < value < _HUGE, "a positive number"
+    if valid and kind is int:
+        most = _LARGEST.get(name, 1 << 20)
+        valid, wanted = value <= most, f"at most {most:,}"
     if not valid:
-        raise InputError(f"{name} must be {wanted}, not {value!r}")
+        raise InputError(f"{name} must be {wanted}, not {reprlib.repr(value)}")

@@ -45,4 +45,6 @@ class Layer(nn.Module):
 
 @cache
 def _compiled(stretch: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    # Under DDP, Dynamo would cut a wide layer into a graph for each bucket of gradients.
+    torch._dynamo.config.optimize_ddp = False
     return torch.compile(stretch, dynamic=False)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -14,7 +13,8 @@ from codistill.bert.model import skeleton
 from codistill.bert.names import from_transformers, to_transformers
 from codistill.bert.pickles import load_pickle
 from codistill.errors import InputError, abridged
-from codistill.files import atomic, read_json, write_json
+from codistill.files import read_json
+from codistill.storage import atomic, safetensors_path, write_json
 
 _HEADS = ("mlm.", "nsp.", "pooler.")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -83,7 +83,9 @@ def read_folder(folder: Path) -> tuple[BertConfig, dict[str, Tensor]]:
     for name in _WEIGHT_FILES:
         files = [name]
         if (index := folder / f"{name}.index.json").exists():
-            files = sorted(set(read_json(index)["weight_map"].values()))
+            if not isinstance(parts := read_json(index).get("weight_map"), dict) or not parts:
+                raise InputError(f"{index} has no weight_map")
+            files = sorted(set(map(str, parts.values())))
         if (folder / files[0]).exists():
             weights = {k: v for file in files for k, v in _read_tensors(folder / file).items()}
             return config, from_transformers(weights, config)
@@ -91,10 +93,15 @@ def read_folder(folder: Path) -> tuple[BertConfig, dict[str, Tensor]]:
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        return load_file(path) if path.suffix == ".safetensors" else load_pickle(path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+    tensors = read_safetensors(path) if path.suffix == ".safetensors" else load_pickle(path)
+    if not isinstance(tensors, Mapping):
+        raise InputError(f"{path} holds no weights: expected a dictionary of tensors")
+    return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    with safetensors_path(path) as name:
+        return load_file(name)
 
 
 def write_folder(

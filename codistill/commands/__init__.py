@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from codistill import __version__
-from codistill.errors import InputError, did_you_mean, notice
+from codistill.errors import MEMORY_REMEDY, InputError, did_you_mean, explain, notice
+from codistill.flags import overridden
 
 COMMANDS = {
     "prepare": "turn text into a vocabulary and training shards",
@@ -33,14 +34,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif name == "--version":
             print(__version__)
         elif name in COMMANDS:
+            if name != "train":  # It has notes of its own, which only one rank prints.
+                for note in overridden(rest):
+                    notice(note)
             import_module(f"{__name__}.{name.replace('-', '_')}").run(rest)
         else:
             raise InputError(f"unknown command {name}{did_you_mean(name, COMMANDS)}")
-    except InputError as error:
-        notice(f"error: {error}")
-        sys.exit(2)
-    except OSError as error:  # A folder that cannot be written, a full disk, and the like.
-        notice(f"error: {error}")
-        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        trains = name in ("train", "compare")
+        message = explain(error, MEMORY_REMEDY if trains else "use a smaller batch or model")
+        if message is None:
+            raise
+        notice(f"error: {message}")
+        sys.exit(2 if isinstance(error, InputError) else 1)

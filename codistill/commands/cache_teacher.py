@@ -3,15 +3,13 @@
 Under torchrun, srun or mpiexec, the processes share the work.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from codistill.commands.model_choice import ModelChoice
-from codistill.data.shards import source_folder
-from codistill.data.vocabulary import find_vocabulary
+from codistill.data.shards import shards_vocabulary
 from codistill.flags import parse
 from codistill.host import limit_kernel_caches, reuse_freed_memory
 from codistill.teams import accelerator
@@ -32,9 +30,9 @@ def run(argv: Sequence[str]) -> None:
         reuse_freed_memory()
         limit_kernel_caches()
     else:
-        index = int(os.environ.get("LOCAL_RANK", rank)) % torch.accelerator.device_count()
+        index = (me.local_rank if me else 0) % torch.accelerator.device_count()
         torch.accelerator.set_device_index(index)
-    saved = options.open(find_vocabulary(source_folder(options.input_file)))
+    saved = options.open(shards_vocabulary(options.input_file))
     cache = fill_cache(saved, options, device, rank, ranks)
     share = f"rank {rank}'s share of " * (ranks > 1)
     print(f"cached {share}{sum(rows for rows, *_ in cache.shards):,} rows in {cache.folder}")

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from codistill.commands.train import parse_options
 from codistill.comparison.methods import BASELINES, MODES, choose_methods
-from codistill.comparison.results import Comparison, markdown
+from codistill.comparison.results import RECORD, Comparison, markdown
 from codistill.comparison.runs import compare
 from codistill.errors import InputError
-from codistill.flags import option, parse_known
+from codistill.flags import SEED_LIMITS, option, parse_known
 from codistill.recipes import read_variants
 from codistill.training.job.environment import launched
 from codistill.training.options import TrainOptions
@@ -26,8 +26,10 @@ class CompareOptions:
         "(default: the first three, the recipe's own mode, and its tables)",
         (),
     )
-    seeds: tuple[int, ...] = option("one run of each method from each", (1, 2, 3))
-    num_ranks: int | None = option("for all the teams together (default: one each)", None, least=1)
+    seeds: tuple[int, ...] = option("one run of each method from each", (1, 2, 3), **SEED_LIMITS)
+    num_ranks: int | None = option(
+        "for all the teams together (default: one each)", None, least=1, most=1 << 20
+    )
     test_file: str | None = option("other held-out shards, for the final models only", None)
     link_mbps: float = option("the link for which times are calculated", 1000.0, above=0)
     target_loss: float | None = option("(default: all-reduce's final loss)", None, above=0)
@@ -44,5 +46,7 @@ def run(argv: Sequence[str]) -> None:
     variants = read_variants(rest, TrainOptions)
     methods = choose_methods(recipe, variants, options.methods, options.num_ranks)
     results = Comparison(options.output_dir, options.link_mbps, options.target_loss)
+    if (options.output_dir / RECORD).exists():
+        Comparison.open(options.output_dir / RECORD)  # Another program's file is refused.
     compare(methods, options.seeds, options.test_file, results)
     print(markdown(results.table()))

@@ -1,17 +1,18 @@
 """Print a model's loss and accuracy on held-out shards, as one JSON object."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
 from codistill.commands.model_choice import ModelChoice
-from codistill.data.shards import find_shards, source_folder
-from codistill.data.vocabulary import find_vocabulary
+from codistill.data.shards import find_shards, shards_vocabulary
 from codistill.errors import InputError, notice
 from codistill.flags import option, parse
 from codistill.teams import accelerator
 from codistill.training.evaluation import evaluate, held_out_rows
+from codistill.training.metrics import finite
 from codistill.training.models import limits_of
 from codistill.training.precision import PrecisionName, choose_precision
 from codistill.training.saved import check_same_vocabulary
@@ -28,7 +29,7 @@ class EvaluateOptions(ModelChoice):
 def run(argv: Sequence[str]) -> None:
     options = parse(EvaluateOptions, argv, "codistill evaluate", __doc__)
     source = options.input_file
-    splits, vocabulary = find_shards(source), find_vocabulary(source_folder(source))
+    splits, vocabulary = find_shards(source), shards_vocabulary(source)
     saved = options.open(vocabulary)
     check_same_vocabulary(vocabulary, source, saved.vocabulary, saved.origin)
     if not splits.test:
@@ -43,4 +44,7 @@ def run(argv: Sequence[str]) -> None:
         raise InputError(f"no rows to evaluate in {source}")
     device = accelerator()
     precision = choose_precision(options.precision, device, saved.config.hidden_size)
-    print(json.dumps(evaluate(saved.model().to(device), chain([first], batches), precision)))
+    results = evaluate(saved.model().to(device), chain([first], batches), precision)
+    if not math.isfinite(results["eval_mlm_loss"]):
+        notice(f"{saved.origin}'s loss is not finite, so it has diverged; try an earlier --step")
+    print(json.dumps(finite(results)))

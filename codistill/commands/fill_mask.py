@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codistill.commands.model_choice import ModelChoice
-from codistill.data.shards import find_shards
 from codistill.errors import InputError
 from codistill.flags import option, parse
-from codistill.training.evaluation import held_out_rows
+from codistill.training.evaluation import evaluation_shards, held_out_rows
 from codistill.training.guesses import held_out_prompts, show_guesses
 from codistill.training.models import limits_of
 
@@ -30,7 +29,7 @@ def run(argv: Sequence[str]) -> None:
     for text in options.text:
         print(show_guesses(model, saved.vocabulary, tokenizer.encode(text).ids))
     if options.input_file:
-        shards = find_shards(options.input_file).for_evaluation
+        shards = evaluation_shards(options.input_file, saved.vocabulary, saved.origin)
         rows = held_out_rows(shards, limits_of(saved.config), options.num_examples, batch_size=1)
         for ids, answer in held_out_prompts(rows, saved.vocabulary):
             print(f"{show_guesses(model, saved.vocabulary, ids)}   (it was: {answer})")

@@ -8,14 +8,13 @@ from pathlib import Path
 from codistill.bert.config import read_config
 from codistill.bert.older.checkpoint import checkpoint_files
 from codistill.data.hdf5 import Limits
-from codistill.data.shards import find_shards, source_folder
+from codistill.data.shards import find_shards, shards_vocabulary
 from codistill.data.survey import survey
-from codistill.data.vocabulary import find_vocabulary
 from codistill.errors import InputError
 from codistill.flags import option, parse
 from codistill.recipes import find_preset
 from codistill.training.models import limits_of
-from codistill.training.snapshots.format import MARKER, DamagedSnapshotError, Snapshot
+from codistill.training.snapshots.format import DamagedSnapshotError, Snapshot, is_partial
 from codistill.training.snapshots.search import candidates
 
 
@@ -38,7 +37,7 @@ def run(argv: Sequence[str]) -> None:
 
 def _shards(options: InspectOptions) -> bool:
     splits = find_shards(str(options.path))
-    vocabulary = find_vocabulary(source_folder(str(options.path)))
+    vocabulary = shards_vocabulary(str(options.path))
     size = len(vocabulary) if vocabulary else None
     limits = Limits(size or 1 << 31, 1 << 31, 1 << 7)
     if options.config_file:
@@ -58,7 +57,7 @@ def _snapshots(folders: list[Path]) -> bool:
             print(f"{folder}  {_verified(Snapshot.open(folder))}")
         except DamagedSnapshotError as error:
             print(error)
-            damaged |= (folder / MARKER).exists()  # A partial one may be being written now.
+            damaged |= not is_partial(folder)  # A partial one may be being written now.
     return damaged
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from codistill.data.sample_text import sample_documents
 from codistill.errors import InputError
 from codistill.flags import option, parse
+from codistill.storage import write_text
 
 
 @dataclass(frozen=True)
@@ -20,5 +21,5 @@ def run(argv: Sequence[str]) -> None:
         raise InputError(f"{output} already exists; choose another name")
     text = "\n\n".join("\n".join(document) for document in sample_documents())
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_text(text + "\n", encoding="utf-8")
+    write_text(output, text + "\n")
     print(f"{output}: {len(text.split()):,} words")

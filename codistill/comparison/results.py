@@ -9,7 +9,8 @@ from typing import Self
 import numpy as np
 
 from codistill.errors import InputError
-from codistill.files import read_json, write_json
+from codistill.files import read_json
+from codistill.storage import write_json
 
 FORMAT_VERSION = 1
 RECORD = "comparison.json"

@@ -17,13 +17,12 @@ from codistill.bert.model import parameter_count
 from codistill.comparison.methods import Method
 from codistill.comparison.results import Comparison, Outcome, Run
 from codistill.data.rows import Rows
-from codistill.data.shards import find_shards
 from codistill.errors import InputError
 from codistill.flags import as_flags
 from codistill.host import available_cores
 from codistill.losses import dense
 from codistill.teams import accelerator
-from codistill.training.evaluation import evaluate, held_out_rows
+from codistill.training.evaluation import evaluate, evaluation_shards, held_out_rows
 from codistill.training.job.launch import launch_locally
 from codistill.training.metrics import metrics_path, rows_until
 from codistill.training.plan import Plan, make_plan
@@ -70,7 +69,8 @@ def _plan(method: Method, seed: int, folder: Path) -> Plan:
 def _test_rows(source: str | None, plan: Plan) -> list[Rows]:
     if source is None:
         return []
-    shards, most = find_shards(source).for_evaluation, plan.options.num_eval_examples
+    shards = evaluation_shards(source, plan.models.vocabulary, plan.options.input_file)
+    most = plan.options.num_eval_examples
     if rows := list(held_out_rows(shards, plan.limits, most, plan.held_out[0].size)):
         return rows
     raise InputError(f"--test_file {source} has no rows")

@@ -1,8 +1,9 @@
 """HDF5 shards: between their datasets and `Rows`. We write the classic, fixed-length kind."""
 
+import io
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -45,6 +46,33 @@ class Block(NamedTuple):
     """If the shard is packed, the sequences in each of its rows."""
 
 
+class _DeferredErrors(io.FileIO):
+    """Raises a failed write's error only once it is closed. HDF5 crashes if it meets one."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = error
+            return 0
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        if self.error:
+            raise self.error
+
+
 def append_rows(path: Path, rows: Rows, slots: int) -> None:
     """Add rows to a shard, creating it if need be. `slots` is the most masks in a row."""
     row, column = np.nonzero(rows.labels >= 0)
@@ -53,7 +81,11 @@ def append_rows(path: Path, rows: Rows, slots: int) -> None:
     positions[row, slot], ids[row, slot] = column, rows.labels[row, column]
     mask = np.arange(rows.input_ids.shape[1]) < rows.lengths[:, None]
     arrays = rows.input_ids, mask, rows.segment_ids, positions, ids, rows.next_sentence_labels
-    with h5py.File(path, "a", locking=False) as file:
+    mode = "r+" if path.exists() else "w"
+    with (
+        _DeferredErrors(path, "r+" if path.exists() else "w+") as raw,
+        h5py.File(raw, mode) as file,
+    ):
         file.attrs["codistill_format"] = FORMAT_VERSION
         for (name, dtype), array in zip(_DATASETS.items(), arrays, strict=True):
             width = array.shape[1:]

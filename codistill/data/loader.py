@@ -1,9 +1,6 @@
 """From requests for samples to rows, ahead of the training loop."""
 
-import multiprocessing
-import os
 import signal
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +11,9 @@ from codistill.data.hdf5 import Limits
 from codistill.data.masking import Masker
 from codistill.data.order import Order
 from codistill.data.rows import Rows, concatenate
-from codistill.data.shards import Reader, Shard
+from codistill.data.shards import Reader, Shard, Summary
 from codistill.errors import InputError
-from codistill.host import STOP_SIGNALS, reuse_freed_memory
+from codistill.host import STOP_SIGNALS, end_with_parent, reuse_freed_memory
 
 
 class Request(NamedTuple):
@@ -43,12 +40,12 @@ class Samples(Dataset):
     def __init__(
         self,
         shards: Sequence[Shard],
-        shard_rows: Sequence[int],
+        summaries: Sequence[Summary],
         limits: Limits,
         masker: Masker | None = None,
     ) -> None:
-        self.reader = Reader(shards, limits)  # It opens nothing until a worker asks.
-        self.order, self.masker = Order(shard_rows), masker
+        self.reader = Reader(shards, limits, summaries)  # It opens nothing until a worker asks.
+        self.order, self.masker = Order([summary.rows for summary in summaries]), masker
 
     def locate(self, request: Request) -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
         """Runs of `(shard, block, sequences in the block, how many each sample has)`."""
@@ -113,12 +110,5 @@ def _start_worker(worker: int) -> None:
     """Schedulers signal every process of a job. Workers end with their rank, not before it."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_with_rank, daemon=True).start()
+    end_with_parent()
     reuse_freed_memory()
-
-
-def _end_with_rank() -> None:
-    """A worker that outlived a killed rank would keep its sockets open, and hide its death."""
-    if rank := multiprocessing.parent_process():
-        rank.join()
-        os._exit(0)

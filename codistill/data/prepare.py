@@ -3,11 +3,11 @@
 import gc
 import multiprocessing
 import os
+import signal
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,8 @@ from codistill.data.spool import PASSAGE_CHARACTERS, partition, read_spool, writ
 from codistill.data.text import find_text_files, read_sentences
 from codistill.data.vocabulary import VOCABULARY_FILES, Vocabulary
 from codistill.errors import InputError, notice
-from codistill.host import available_cores, reuse_freed_memory
+from codistill.host import available_cores, end_with_parent, exit_on_signal, reuse_freed_memory
+from codistill.storage import staged
 
 # Past these sizes, more text means neither more memory nor more files.
 MAX_HELD_OUT_BYTES = 2 << 20
@@ -40,10 +41,9 @@ def prepare(options: PrepareOptions) -> Prepared:
     if given and options.vocab_size not in (None, len(given)):
         notice(f"using the {len(given)} tokens of --vocab_file, not --vocab_size")
     files = find_text_files(options.text, exclude=output)
-    _check_unused(output, given)
-    output.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".prepare-", dir=output) as scratch:
-        spool = Path(scratch, "passages")
+    with exit_on_signal(), staged(output) as scratch:
+        _check_unused(output, given)
+        spool = scratch / ".passages"
         index = write_spool(_all_sentences(files, options), spool, options.seed)
         if len(index) < 2:
             raise InputError(
@@ -63,9 +63,7 @@ def prepare(options: PrepareOptions) -> Prepared:
             notice("nothing is held out: the text is too short, or all of it recurs in training")
 
         if not (output / "vocab.txt").exists():  # If it does, it is the one that was given.
-            vocabulary.write(output)
-        for shard in Path(scratch).glob("*.hdf5"):
-            shard.rename(output / shard.name)
+            vocabulary.write(scratch)
     return Prepared(len(vocabulary), training_rows, test_rows)
 
 
@@ -79,10 +77,11 @@ def _check_unused(output: Path, given: Vocabulary | None) -> None:
 
 
 def _all_sentences(files: list[Path], options: PrepareOptions) -> Iterator[str | None]:
+    how = options.text_layout, options.text_key, options.encoding
     with tqdm(desc="reading", unit="B", unit_scale=True, disable=None) as progress:
         for file in files:
             empty = True
-            for sentence in read_sentences(file, options.text_layout, options.text_key):
+            for sentence in read_sentences(file, *how):
                 if sentence:
                     progress.update(len(sentence))
                     empty = False
@@ -126,15 +125,24 @@ def _write_training(
     work = partial(maker.write_training, held_out=np.fromiter(held_out, int))
     rows, shared = 0, set[int]()
     spawn = multiprocessing.get_context("spawn")  # The tokenizer's threads do not survive a fork.
-    with ProcessPoolExecutor(workers, spawn, initializer=_tune_worker) as pool:
+    pool = ProcessPoolExecutor(workers, spawn, initializer=_start_worker)
+    try:
         results = (pool.map if workers > 1 else map)(work, range(len(groups)), groups)
         for count, seen in tqdm(results, "shards", len(groups), disable=None):
             rows += count
             shared |= seen
+    except BaseException:
+        for worker in pool._processes.values():  # Otherwise each would finish its group first.
+            worker.kill()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
     return rows, shared
 
 
-def _tune_worker() -> None:
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    end_with_parent()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     gc.set_threshold(1 << 20)  # It would search millions of lists of tokens, and find no cycle.
     reuse_freed_memory()

@@ -3,10 +3,12 @@
 import glob
 import os
 import re
+import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -26,6 +28,7 @@ from codistill.data.hdf5 import (
     read_block,
 )
 from codistill.data.rows import Rows, spans
+from codistill.data.vocabulary import Vocabulary, find_vocabulary
 from codistill.errors import InputError
 
 _SPLIT = re.compile(r"training|(?<![a-z])test")
@@ -41,6 +44,16 @@ _COMPANION_SUFFIXES = (
     ".sha256",
     ".toml",
     ".safetensors",
+)
+_DAMAGE = (
+    OSError,
+    EOFError,
+    LookupError,
+    RuntimeError,
+    ValueError,
+    struct.error,
+    zipfile.BadZipFile,
+    zlib.error,
 )
 
 
@@ -123,8 +136,33 @@ def _fixed_folder(source: str) -> Path:
 
 
 def source_folder(source: str) -> Path:
-    """Where to look for the vocabulary that goes with `source`."""
+    """The folder that holds all of `source`."""
     return Path(source) if Path(source).is_dir() else _fixed_folder(source)
+
+
+def shards_vocabulary(source: str) -> Vocabulary | None:
+    """The vocab.txt nearest above each shard, within `source`. They must all be the same."""
+    root, splits = source_folder(source), find_shards(source)
+    nearest: set[Path] = set()
+    for folder in {shard.path.parent for shard in splits.training + splits.test}:
+        above = [each for each in (folder, *folder.parents) if each.is_relative_to(root)]
+        nearest.update([each for each in above if (each / "vocab.txt").is_file()][:1])
+    found = {folder / "vocab.txt": find_vocabulary(folder) for folder in sorted(nearest)}
+    _check_alike({str(path): each and each.tokens for path, each in found.items()})
+    for path in {shard.path for shard in splits.training if shard.member}:
+        with _explained(path), zipfile.ZipFile(path) as archive:
+            members = [m for m in archive.infolist() if f"/{m.filename}".endswith("/vocab.txt")]
+        _check_alike({f"{path}:{member.filename}": member.CRC for member in members})
+    return next(iter(found.values()), None)
+
+
+def _check_alike(vocabularies: Mapping[str, object]) -> None:
+    for (first, ours), (second, theirs) in pairwise(vocabularies.items()):
+        if ours != theirs:
+            raise InputError(
+                f"{first} and {second} differ, so their shards cannot be used together; "
+                "prepare all the text with one --vocab_file"
+            )
 
 
 @contextmanager
@@ -133,7 +171,9 @@ def _explained(what: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{what}: {error}") from None
-    except (OSError, EOFError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except (FileNotFoundError, PermissionError) as error:
+        raise InputError(f"cannot read {what}: {error.strerror}") from error
+    except _DAMAGE as error:
         raise InputError(
             f"{what} is damaged or is not an HDF5 shard ({error}); replace or remove it"
         ) from error
@@ -146,10 +186,16 @@ class _OpenShard(NamedTuple):
 
 
 class Reader:
-    """Reads blocks, keeping one shard open and one block in memory."""
+    """Reads blocks, keeping one shard open and one block in memory.
 
-    def __init__(self, shards: Sequence[Shard], limits: Limits) -> None:
-        self.shards, self.limits = shards, limits
+    With `expected`, a shard that no longer has its summary is refused.
+    """
+
+    def __init__(
+        self, shards: Sequence[Shard], limits: Limits, expected: Sequence[Summary] = ()
+    ) -> None:
+        self.shards, self.limits, self.expected = shards, limits, expected
+        self._versions: dict[int, tuple[int, ...]] = {}
         self._open = ExitStack()
         self._shard: _OpenShard | None = None
         self._block: tuple[tuple[int, int], Block] | None = None
@@ -187,11 +233,29 @@ class Reader:
         self._shard = None
 
     def _read(self, shard: int, block: int) -> Block:
-        if self._block is None or self._block[0] != (shard, block):
+        if self.expected and not self._holds(shard, block):
+            self._check_unchanged(shard)
+        if self._block is None or not self._holds(shard, block):
             with _explained(self.shards[shard]):
                 datasets = self._opened(shard).datasets
                 self._block = (shard, block), read_block(datasets, block, self.limits)
         return self._block[1]
+
+    def _holds(self, shard: int, block: int) -> bool:
+        return self._block is not None and self._block[0] == (shard, block)
+
+    def _check_unchanged(self, shard: int) -> None:
+        with _explained(self.shards[shard]):
+            status = self.shards[shard].path.stat()
+        version = status.st_ino, status.st_size, status.st_mtime_ns
+        if self._versions.get(shard) != version:
+            self.close()
+            self._versions[shard], self._block = version, None
+            if self.summary(shard) != self.expected[shard]:
+                raise InputError(
+                    f"{self.shards[shard]} has changed since the job began; put it back, and run "
+                    "the same command again"
+                )
 
     def _opened(self, index: int) -> _OpenShard:
         if self._shard is None or self._shard.number != index:

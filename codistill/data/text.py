@@ -9,10 +9,11 @@ from typing import Literal, NamedTuple
 
 from codistill.data.sentences import ends_sentence, split_sentences
 from codistill.errors import InputError, abridged, notice
-from codistill.files import NotTextError, read_lines
+from codistill.files import is_text, parse_text, read_lines
 
 LayoutName = Literal["auto", "wrapped", "sentences", "paragraphs"]
 
+_JSON = json.JSONDecoder(strict=False)
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARACTERS = 1 << 20
 _WIDEST_WRAP = 135
@@ -46,11 +47,7 @@ def _folder_texts(folder: Path, exclude: Path) -> list[Path]:
         hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
         if hidden or not file.is_file() or file.resolve().parent == exclude != folder.resolve():
             continue
-        try:
-            next(read_lines(file), None)
-            (skipped if _NOT_CORPUS.fullmatch(file.name) else texts).append(file)
-        except NotTextError:
-            skipped.append(file)
+        (texts if is_text(file) and not _NOT_CORPUS.fullmatch(file.name) else skipped).append(file)
     if skipped:
         notice(f"skipping what is not corpus text: {abridged(map(str, skipped))}")
     if not texts:
@@ -58,9 +55,11 @@ def _folder_texts(folder: Path, exclude: Path) -> list[Path]:
     return texts
 
 
-def read_sentences(path: Path, layout: LayoutName, text_key: str) -> Iterator[str | None]:
+def read_sentences(
+    path: Path, layout: LayoutName, text_key: str, encoding: str | None = None
+) -> Iterator[str | None]:
     """Stream a file's sentences, with None wherever a document ends."""
-    lines = read_lines(path)
+    lines = read_lines(path, encoding)
     sample = _sample(lines)
     if _is_json_lines(path, sample):
         for text in _records(chain(sample, lines), path, text_key):
@@ -138,7 +137,7 @@ def _records(lines: Iterable[str], path: Path, text_key: str) -> Iterator[str]:
         if not line.strip():
             continue
         try:
-            record = json.loads(line, strict=False)
+            record = parse_text(line, _JSON.decode, path, number)
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{path}, line {number}: not JSON ({error.msg}); expected one object a line"

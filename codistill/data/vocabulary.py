@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from tokenizers.trainers import WordPieceTrainer
 
 from codistill.errors import InputError
-from codistill.files import atomic, read_json, read_text, write_json
+from codistill.files import read_json, read_text
+from codistill.storage import write_json, write_text
 
 VOCABULARY_FILES = ("vocab.txt", "tokenizer_config.json")
 SPECIAL_TOKENS = {
@@ -108,8 +109,7 @@ class Vocabulary:
         if not self.split_chinese:
             settings["tokenize_chinese_chars"] = False
         write_json(folder / "tokenizer_config.json", {"do_lower_case": self.lowercase, **settings})
-        with atomic(folder / "vocab.txt") as scratch:
-            scratch.write_bytes("".join(f"{token}\n" for token in self.tokens).encode())
+        write_text(folder / "vocab.txt", "".join(f"{token}\n" for token in self.tokens))
 
 
 def find_vocabulary(folder: Path) -> Vocabulary | None:

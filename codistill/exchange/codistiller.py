@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from codistill.exchange.settings import LossName, Mode, Payload, Settings, Topol
 from codistill.exchange.source import TargetSource, heads
 from codistill.exchange.weights import WeightSwap
 from codistill.losses import Term, head_loss
-from codistill.teams import Teams, unwrap
+from codistill.teams import Teams, check_unmerged, unwrap
 
 
 class Codistiller:
@@ -102,6 +103,7 @@ class Codistiller:
         if folder and teams.num_teams > 1:
             raise InputError("with a folder each job is one team; pass teams=codistill.split(1)")
         model = unwrap(model, teams)
+        self._check_once = cache(partial(check_unmerged, model, teams))
         self._divergence = settings.divergence
         self._steps = 0
         self._source: TargetSource | None = None
@@ -159,6 +161,7 @@ class Codistiller:
             inputs: What the model was called with.
             mask: The rows that count, in each head of shape `[*mask.shape, classes]`.
         """
+        self._check_once()
         own: dict[str, Any] = heads(outputs)
         if any(isinstance(head, DTensor) for head in own.values()):
             raise InputError("for sharded logits, give `targets` to `codistill.kd_loss` yourself")
@@ -207,6 +210,7 @@ class Codistiller:
 
     def step(self) -> None:
         """Call after each optimizer step, also one that a gradient scaler skipped."""
+        self._check_once()
         self._steps += 1
         if self._source:
             self._source.advance(self._steps)

@@ -21,6 +21,7 @@ from codistill.exchange.mailbox import Expected, Mailbox
 from codistill.exchange.peers import Peers
 from codistill.exchange.settings import Settings, WeightFormat
 from codistill.exchange.source import Heads, TargetSource
+from codistill.storage import is_url
 
 _FORMATS: tuple[WeightFormat, ...] = typing.get_args(WeightFormat)
 _LOOKS_PER_SWAP = 10
@@ -49,6 +50,8 @@ class SharedFolder:
     tag: str = ""
 
     def __post_init__(self) -> None:
+        if is_url(self.path):
+            raise InputError(f"path must be a local or mounted folder, not the URL {self.path}")
         if self.num_teams < 2 or not 0 <= self.team < self.num_teams:
             raise InputError(
                 f"need num_teams >= 2 and 0 <= team < num_teams, not team {self.team} "

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from codistill.exchange.settings import Settings
 from codistill.teams import Teams
+from codistill.transfer import send, to_host
 
 
 class Transfer(NamedTuple):
@@ -21,7 +22,7 @@ class Transfer(NamedTuple):
         """What each peer sent."""
         for work in self.works:
             work.wait()
-        return [tensor.to(self.device) for tensor in self.incoming]
+        return [send(tensor, self.device) for tensor in self.incoming]
 
 
 class Link:
@@ -38,7 +39,7 @@ class Link:
         """
         device = outgoing.device
         if dist.get_backend(self.group) == "gloo":  # It sends from the host only.
-            outgoing = outgoing.cpu()
+            outgoing = to_host(outgoing)
         outgoing = outgoing.contiguous()
         lengths = lengths or [len(outgoing)] * len(self.peers)
         incoming = [outgoing.new_empty((length, *outgoing.shape[1:])) for length in lengths]

@@ -21,7 +21,7 @@ from safetensors.numpy import load, save
 
 from codistill.errors import notice
 from codistill.exchange.settings import WeightFormat
-from codistill.files import atomic
+from codistill.storage import atomic
 
 FORMAT_VERSION = 1
 _HEADER_ROOM = 1 << 16

@@ -13,6 +13,7 @@ from codistill.exchange.settings import WeightFormat
 from codistill.exchange.source import Heads, heads
 from codistill.sharding import fill
 from codistill.teams import Teams
+from codistill.transfer import send
 
 Forward = Callable[[nn.Module, Any], Any]
 
@@ -55,7 +56,7 @@ class Peers:
         if payload is None:
             size = wire.encoded_size(model, format)
             payload = torch.empty(size, dtype=torch.uint8, device=self.device)
-        payload = payload.to(self.device)
+        payload = send(payload, self.device)
         if self.teams.team_size > 1:
             dist.broadcast(payload, group=self.teams.team_group, group_src=0)
         wire.decode(payload, model, format)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from codistill.exchange.settings import WeightFormat
 from codistill.sharding import fill, whole
+from codistill.transfer import to_host
 
 _WIDTHS = {"fp32": 4, "bf16": 2, "int8": 1}
 
@@ -31,12 +32,13 @@ def encode(model: nn.Module, format: WeightFormat, device: torch.device | None) 
         for _ in tensors:
             pass
         return None
-    payload = torch.empty(encoded_size(model, format), dtype=torch.uint8, device=device)
+    home = next(model.parameters()).device
+    payload = torch.empty(encoded_size(model, format), dtype=torch.uint8, device=home)
     start = 0
     for piece in _packed(tensors, format):
         payload[start : start + piece.nbytes] = piece.reshape(-1).view(torch.uint8)
         start += piece.nbytes
-    return payload
+    return to_host(payload) if device.type == "cpu" else payload
 
 
 def decode(payload: Tensor, model: nn.Module, format: WeightFormat) -> None:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
 
 from codistill.comparison.results import Comparison, Outcome
-from codistill.report.page import Page
+from codistill.report.page import MOST_POINTS, Page
 
 _ABOUT = (
     "Masked-LM losses are means over teams and seeds, with the standard deviation over seeds. "
@@ -49,6 +49,8 @@ def _curves(panel: Axes, comparison: Comparison, costs: list[np.ndarray], label:
     losses = [each.series("loss") for each in comparison.outcomes.values()]
     looks = cycle(product(("-", "--", "-."), map(colormaps["tab10"], range(10))))
     for cost, loss, (dashes, colour) in zip(costs, losses, looks, strict=False):
+        shown = np.unique(np.linspace(0, loss.shape[1] - 1, MOST_POINTS).astype(int))
+        cost, loss = cost[:, shown], loss[:, shown]
         panel.plot(cost.mean(0), loss.mean(0), dashes, color=colour, marker=".", markevery=[-1])
         panel.fill_between(cost.mean(0), loss.min(0), loss.max(0), color=colour, alpha=0.2, lw=0)
     panel.axhline(comparison.target, color="grey", linestyle=":")

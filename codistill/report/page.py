@@ -13,7 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from codistill.errors import InputError
-from codistill.files import atomic
+from codistill.storage import atomic
+
+MOST_POINTS = 500
+"""On one curve. That is about one for each pixel, and it bounds the page's size."""
 
 _GENERATOR = '<meta name="generator" content="codistill">'
 _STYLE = {

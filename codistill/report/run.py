@@ -1,8 +1,11 @@
 """One run's page, from its metrics files."""
 
 import sys
+from collections import Counter
+from collections.abc import Iterable
 from itertools import groupby, pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -11,8 +14,8 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from codistill.errors import InputError
 from codistill.files import read_json
-from codistill.report.page import Page
-from codistill.training.metrics import rows_until
+from codistill.report.page import MOST_POINTS, Page
+from codistill.training.metrics import metrics_files, metrics_path, rows_until
 from codistill.training.stopwatch import PARTS
 
 Rows = list[dict[str, Any]]
@@ -44,7 +47,10 @@ def run_page(folder: Path) -> Page:
     record = read_json(folder / "run.json") if (folder / "run.json").is_file() else {}
     mode = record.get("settings", {}).get("online_distillation", "none")
     about = f"{len(teams)} team(s), with --online_distillation {mode}. These are the latest values."
-    page, first = Page(folder.resolve().name, about, _table(teams)), next(iter(teams.values()))
+    page, first = (
+        Page(folder.resolve().name, about, _table(folder, teams)),
+        next(iter(teams.values())),
+    )
 
     def draw(name: str, title: str, caption: str, keys: list[str]) -> None:
         if not (keys := [key for key in keys if np.nan_to_num(_series(first, key)[1]).any()]):
@@ -73,20 +79,38 @@ def run_page(folder: Path) -> Page:
 
 
 def _read(folder: Path) -> dict[int, Rows]:
-    paths = {
-        int(p.suffixes[0][1:]): p
-        for p in folder.glob("metrics.*.jsonl")
-        if p.suffixes[0][1:].isdigit()
-    }
-    teams = {team: list(rows_until(paths[team], sys.maxsize)) for team in sorted(paths)}
+    paths = metrics_files(folder)
+    most = min(MOST_POINTS, max(20, 4 * MOST_POINTS // max(1, len(paths))))
+    teams = {team: _thinned(path, most) for team, path in paths.items()}
     if not any(teams.values()):
         why = "has no metrics yet" if folder.is_dir() else "does not exist"
         raise InputError(f"{folder} {why}; give the --output_dir of a run or of a comparison")
     return {team: rows for team, rows in teams.items() if rows}
 
 
-def _table(teams: dict[int, Rows]) -> list[list[str]]:
-    latest = {team: {k: v for row in rows for k, v in row.items()} for team, rows in teams.items()}
+def _thinned(path: Path, most: int) -> Rows:
+    """About `most` rows of each kind. Each has the mean losses and speed of those it replaces."""
+    counts = Counter("loss" in row for row in rows_until(path, sys.maxsize))
+    waiting: dict[bool, Rows] = {True: [], False: []}
+    kept = []
+    for row in rows_until(path, sys.maxsize):
+        (group := waiting[kind := "loss" in row]).append(row)
+        if len(group) * most >= counts[kind]:
+            kept.append(_merged(group))
+            group.clear()
+    kept += [_merged(group) for group in waiting.values() if group]
+    return sorted(kept, key=lambda row: row["step"])
+
+
+def _merged(rows: Rows) -> dict[str, Any]:
+    averaged = (key for key in rows[-1] if key.endswith(("loss", "per_second")))
+    values = {key: [row[key] for row in rows if row.get(key) is not None] for key in averaged}
+    return rows[-1] | {key: fmean(each) for key, each in values.items() if each}
+
+
+def _table(folder: Path, teams: Iterable[int]) -> list[list[str]]:
+    files = {team: rows_until(metrics_path(folder, team), sys.maxsize) for team in teams}
+    latest = {team: {k: v for row in rows for k, v in row.items()} for team, rows in files.items()}
     keys = [key for key in _LAST_VALUES if any(key in values for values in latest.values())]
     table = [["Team", *(_LAST_VALUES[key][0] for key in keys)]]
     for team, values in latest.items():

@@ -11,12 +11,20 @@ from codistill.bert.base import Bert
 from codistill.bert.batch import Batch
 from codistill.data.hdf5 import Limits
 from codistill.data.rows import Rows
-from codistill.data.shards import Reader, Shard
+from codistill.data.shards import Reader, Shard, find_shards, shards_vocabulary
+from codistill.data.vocabulary import Vocabulary
 from codistill.losses import Shard as Columns
 from codistill.losses.logits import row_chunks, shard_of
 from codistill.losses.sparse import best_guesses, log_probabilities
 from codistill.training.agreement import Agreement
 from codistill.training.precision import autocast
+from codistill.training.saved import check_same_vocabulary
+
+
+def evaluation_shards(source: str, vocabulary: Vocabulary | None, owner: str) -> list[Shard]:
+    """The held-out shards in `source`, which must have `owner`'s vocabulary."""
+    check_same_vocabulary(shards_vocabulary(source), source, vocabulary, owner)
+    return find_shards(source).for_evaluation
 
 
 def held_out_rows(

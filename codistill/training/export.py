@@ -2,19 +2,27 @@
 
 from pathlib import Path
 
+from torch import Tensor
+
 from codistill.bert.config import ModernConfig
 from codistill.bert.pretrained import write_folder
 from codistill.data.vocabulary import SPECIAL_TOKENS
 from codistill.errors import InputError, notice
+from codistill.host import exit_on_signal
+from codistill.storage import STAGING, staged, write_text
 from codistill.training.saved import SavedModel
 
 
 def export(saved: SavedModel, folder: Path) -> None:
+    weights = saved.fitted(saved.config, notice)
+    with exit_on_signal(), staged(folder) as scratch:
+        if any(path.name != STAGING for path in folder.iterdir()):
+            raise InputError(f"{folder} is not empty; choose another --output_dir")
+        _write(saved, weights, scratch)
+
+
+def _write(saved: SavedModel, weights: dict[str, Tensor], folder: Path) -> None:
     config, vocabulary = saved.config, saved.vocabulary
-    if folder.exists() and any(folder.iterdir()):
-        raise InputError(f"{folder} is not empty; choose another --output_dir")
-    weights = saved.fitted(config, notice)
-    folder.mkdir(parents=True, exist_ok=True)
     modern = isinstance(config, ModernConfig)
     token_ids: dict[str, int | None] = {
         "pad_token_id": vocabulary.ids["[PAD]"] if vocabulary else 0
@@ -27,7 +35,7 @@ def export(saved: SavedModel, folder: Path) -> None:
     if vocabulary is None:
         notice(f"{saved.origin} has no vocabulary; pass --vocab_file to export a tokenizer too")
         return
-    vocabulary.model_tokenizer().save(str(folder / "tokenizer.json"))
+    write_text(folder / "tokenizer.json", vocabulary.model_tokenizer().to_str(pretty=True))
     vocabulary.write(
         folder,
         tokenizer_class="PreTrainedTokenizerFast" if modern else "BertTokenizer",

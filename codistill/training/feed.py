@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from codistill.bert.batch import Batch, packing_order, send
+from codistill.bert.batch import Batch, packing_order
 from codistill.data.hdf5 import BLOCK_ROWS
 from codistill.data.loader import Request, prefetch
 from codistill.data.rows import Rows
@@ -15,6 +15,7 @@ from codistill.seeds import derive_seed
 from codistill.training.plan import Plan
 from codistill.training.snapshots.format import Position
 from codistill.training.teacher.lesson import Lesson
+from codistill.transfer import send
 
 _MOST_NEIGHBOURS = 8
 

@@ -27,6 +27,8 @@ def show_guesses(model: Bert, vocabulary: Vocabulary, ids: list[int]) -> str:
     labels = np.where(tokens == vocabulary.ids["[MASK]"], 0, -1)
     batch = Batch.pack(tokens, np.zeros_like(tokens), np.array([len(ids)]), labels, np.zeros(1))
     best = dense(model(batch)["mlm"])[:, : len(vocabulary)].softmax(1).topk(_GUESSES)
+    if not best.values.isfinite().all():
+        raise InputError("the model's predictions are not finite; try an earlier --step")
     lines = [text]
     for chances, guesses in zip(best.values.tolist(), best.indices.tolist(), strict=True):
         shown = (f"{vocabulary.tokens[n]} {p:.0%}" for n, p in zip(guesses, chances, strict=True))

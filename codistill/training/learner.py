@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from codistill.bert.base import Bert
-from codistill.bert.batch import Batch, send
+from codistill.bert.batch import Batch
 from codistill.data.rows import Rows
 from codistill.losses import Term, head_loss
 from codistill.losses.logits import shard_of
@@ -21,6 +21,7 @@ from codistill.training.precision import LossScale, autocast
 from codistill.training.stopwatch import Stopwatch
 from codistill.training.teacher.lesson import Lesson
 from codistill.training.teacher.tutor import Tutor
+from codistill.transfer import send
 
 
 class StepResult(NamedTuple):

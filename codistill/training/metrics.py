@@ -3,8 +3,9 @@
 import json
 import math
 import os
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from codistill.errors import InputError
-from codistill.files import atomic
+from codistill.storage import write_text, writing
 from codistill.training.older_logs import listeners
 from codistill.training.options import TrainOptions
 from codistill.training.snapshots.format import Position
@@ -41,20 +42,30 @@ def metrics_path(folder: Path, team: int) -> Path:
     return folder / f"metrics.{team}.jsonl"
 
 
+def metrics_files(folder: Path) -> dict[int, Path]:
+    """By team. A copy such as metrics.0.old.jsonl is not one of them."""
+    names = (re.fullmatch(r"metrics\.(0|[1-9][0-9]*)\.jsonl", p.name) for p in folder.glob("*"))
+    return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))
+
+
+def finite(values: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
 def rows_until(path: Path, step: int) -> Iterator[dict[str, Any]]:
     """Without any line that a crash cut short."""
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        with suppress(ValueError, KeyError, TypeError):
-            if (row := json.loads(line))["step"] <= step:
-                yield row
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, KeyError, TypeError, RecursionError):
+                if (row := json.loads(line))["step"] <= step:
+                    yield row
 
 
 def rewind_metrics(path: Path, step: int) -> None:
     """Keep the rows up to `step`. Later ones come again."""
     if path.exists():
-        kept = "".join(json.dumps(row) + "\n" for row in rows_until(path, step))
-        with atomic(path) as scratch:
-            scratch.write_text(kept, encoding="utf-8")
+        write_text(path, "".join(json.dumps(row) + "\n" for row in rows_until(path, step)))
 
 
 def reached_target(options: TrainOptions, step: int) -> bool:
@@ -86,7 +97,7 @@ class MetricsLog(ExitStack):
         self.listeners = listeners(options, at.phase_start) if team == options.job_teams[0] else []
         path = metrics_path(options.output_dir, team)
         rewind_metrics(path, step)
-        self.file = self.enter_context(path.open("a", encoding="utf-8", buffering=1))
+        self.file = self.enter_context(path.open("ab", buffering=0))
         self.board = None
         if options.tensorboard:
             events = options.output_dir / "tensorboard" / f"team.{team}"
@@ -109,15 +120,15 @@ class MetricsLog(ExitStack):
         self.bar.update()
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        row = {"step": step, "phase": self.phase, "team": self.team, **finite}
-        self.file.write(json.dumps(row | {"format": FORMAT_VERSION}) + "\n")
+        row = {"step": step, "phase": self.phase, "team": self.team, **finite(values)}
+        with writing(self.file.name):
+            self.file.write(json.dumps(row | {"format": FORMAT_VERSION}).encode() + b"\n")
         if self.board:
             for name, value in values.items():
                 self.board.add_scalar(name, value, step)
 
         for listener in self.listeners:
-            listener.write(step, values)
+            listener.write(step, finite(values))
 
         parts = [f"team {self.team}", f"step {step}/{self.last_step}"]
         parts += [shown.format(values[name]) for name, shown in _SHOWN.items() if name in values]

@@ -17,6 +17,7 @@ from codistill.bert.older.names import MOST_PADDING
 from codistill.bert.older.tensorflow import find_prefix
 from codistill.bert.pretrained import match_weights
 from codistill.data.hdf5 import Limits
+from codistill.data.shards import shards_vocabulary
 from codistill.data.vocabulary import Vocabulary, find_vocabulary
 from codistill.errors import InputError
 from codistill.recipes import find_preset, listed_paths
@@ -41,7 +42,7 @@ class Models:
     ) -> Self:
         teams = range(options.team_count)
         initial = [_initial(options, team) for team in teams if start.snapshot is None]
-        vocabulary = _vocabulary(options, next(iter(initial), None), start)
+        vocabulary = _vocabulary(options, next(iter(initial), None), start, notes)
         size = len(vocabulary) if vocabulary else None
         if teacher:
             teacher.check_vocabulary(vocabulary, options.input_file)
@@ -159,9 +160,12 @@ def _layers_of(teacher: SavedModel, listed: str) -> SavedModel:
 
 
 def _vocabulary(
-    options: TrainOptions, initial: SavedModel | None, start: Start
+    options: TrainOptions, initial: SavedModel | None, start: Start, notes: list[str]
 ) -> Vocabulary | None:
     own = options.read_vocabulary()
+    beside = shards_vocabulary(options.input_file) if options.vocab_file else None
+    if own and beside and own.tokens != beside.tokens:
+        notes.append(f"--vocab_file is used, though the vocab.txt in {options.input_file} differs")
     inherited, origin = (initial.vocabulary, initial.origin) if initial else (None, "")
     if start.snapshot:
         inherited, origin = find_vocabulary(start.snapshot.folder), str(start.snapshot.folder)

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from codistill.errors import notice
+from codistill.storage import writing
 from codistill.training.options import TrainOptions
 from codistill.training.schedule import Schedule
 
 
 class Listener(Protocol):
-    def write(self, step: int, values: dict[str, float]) -> None: ...
+    def write(self, step: int, values: dict[str, Any]) -> None: ...
 
     def finish(self, step: int) -> None: ...
 
@@ -32,23 +33,23 @@ def listeners(options: TrainOptions, phase_start: int) -> list[Listener]:
 class _DLLogger:
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-        self.path, self.start = path, time.time()
+        self.file, self.start = path.open("ab", buffering=0), time.time()
         self.loss: float | None = None
 
-    def write(self, step: int, values: dict[str, float]) -> None:
+    def write(self, step: int, values: dict[str, Any]) -> None:
         self.loss = values.get("loss", self.loss)
         self._append([0, step], values | ({"average_loss": self.loss} if "loss" in values else {}))
 
     def finish(self, step: int) -> None:
         self._append([], {"final_loss": self.loss, "e2e_train_time": time.time() - self.start})
+        self.file.close()
 
     def _append(self, step: list[int], data: dict[str, Any]) -> None:
         now = time.time()
         times = {"timestamp": now, "datetime": datetime.now(), "elapsedtime": now - self.start}
         record = {k: str(v) for k, v in times.items()} | {"type": "LOG", "step": step, "data": data}
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(f"DLLL {json.dumps(record)}\n")
+        with writing(self.file.name):
+            self.file.write(f"DLLL {json.dumps(record)}\n".encode())
 
 
 class _MLPerf:
@@ -75,7 +76,7 @@ class _MLPerf:
         logger.end(key="init_stop")
         logger.start(key="run_start")
 
-    def write(self, step: int, values: dict[str, float]) -> None:
+    def write(self, step: int, values: dict[str, Any]) -> None:
         if (accuracy := values.get("eval_mlm_accuracy")) is not None:
             about = {"epoch_num": self._samples(step)}
             self.logger.event(key="eval_accuracy", value=accuracy, metadata=about)

@@ -14,7 +14,7 @@ from codistill.data.masking import Masker
 from codistill.data.rows import Rows
 from codistill.data.shards import Reader, Shard, Summary, find_shards
 from codistill.errors import InputError
-from codistill.training.evaluation import held_out_rows
+from codistill.training.evaluation import evaluation_shards, held_out_rows
 from codistill.training.folder import check_folder
 from codistill.training.job.sharing import Share, alone
 from codistill.training.metrics import import_tensorboard, reached_target
@@ -74,8 +74,7 @@ class Plan:
     def samples(self) -> Samples:
         if self.teacher and self.teacher.cache:
             return CachedSamples(self.shards, self.limits, self.teacher.cache)
-        rows = [summary.rows for summary in self.summaries]
-        return Samples(self.shards, rows, self.limits, self.masker)
+        return Samples(self.shards, self.summaries, self.limits, self.masker)
 
 
 def make_plan(
@@ -113,6 +112,7 @@ def make_plan(
                 f"no training rows in {options.input_file}; "
                 "training shards have 'training' in their names"
             )
+        notes += _copies(splits.training, summaries)
         masker = _masker(options, models, reader, filled[0])
         if teacher:
             teacher.check_rows(reader.block(filled[0], 0), options.input_file)
@@ -136,7 +136,7 @@ def make_plan(
         shards=splits.training,
         summaries=summaries,
         masker=masker,
-        held_out=_held_out(options, splits.test, limits, micro_batch),
+        held_out=_held_out(options, models, splits.test, limits, micro_batch),
         start=start,
         on_target=share(lambda _: reached_target(options, start.position.step), [None])[0],
         notes=notes,
@@ -168,6 +168,15 @@ def _summaries(source: str, reader: Reader, share: Share) -> list[Summary]:
     return summaries
 
 
+def _copies(shards: list[Shard], summaries: list[Summary]) -> list[str]:
+    """A backup beside the shards is trained on like any other."""
+    first: dict[Summary, Shard] = {}
+    for shard, summary in zip(shards, summaries, strict=True):
+        if summary.rows and (original := first.setdefault(summary, shard)) != shard:
+            return [f"{shard} looks like a copy of {original}; both are used"]
+    return []
+
+
 def _micro_batch(options: TrainOptions, team_size: int) -> int:
     size, pieces = options.train_batch_size, options.gradient_accumulation_steps
     unit = team_size * pieces
@@ -192,10 +201,10 @@ def _masker(options: TrainOptions, models: Models, reader: Reader, shard: int) -
 
 
 def _held_out(
-    options: TrainOptions, shards: list[Shard], limits: Limits, micro_batch: int
+    options: TrainOptions, models: Models, shards: list[Shard], limits: Limits, micro_batch: int
 ) -> list[Rows]:
     if options.eval_dir:
-        shards = find_shards(options.eval_dir).for_evaluation
+        shards = evaluation_shards(options.eval_dir, models.vocabulary, options.input_file)
     size = options.eval_batch_size or micro_batch
     batches = list(held_out_rows(shards, limits, options.num_eval_examples, size))
     for flag in ("eval_steps", "eval_iter_samples", "target_mlm_accuracy"):

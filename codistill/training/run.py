@@ -7,12 +7,14 @@ from datetime import timedelta
 from typing import Any
 
 from codistill.errors import InputError, abridged
+from codistill.storage import await_file
 from codistill.teams import split_first
 from codistill.training.describe import describe
-from codistill.training.folder import await_file, claim, locked
+from codistill.training.folder import claim, locked
 from codistill.training.job.monitor import Monitor
 from codistill.training.job.rendezvous import Member, join
 from codistill.training.job.sharing import among_ranks, barrier, gather
+from codistill.training.memory import check_memory
 from codistill.training.metrics import reached_target
 from codistill.training.options import TrainOptions
 from codistill.training.plan import Plan, make_plan
@@ -43,6 +45,8 @@ def run_rank(options: TrainOptions) -> None:
         monitor.waiting_for("the shards and snapshots to be checked")
         plan = _agree(make_plan(options, member.world_size, member.device, among_ranks), member)
         start = plan.start.position
+        if teams:
+            check_memory(plan, member.device)
         if start.step >= plan.stop_step:
             if first:
                 print(f"{options.output_dir}: phase {start.phase} has reached step {start.step}")

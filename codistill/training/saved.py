@@ -41,7 +41,9 @@ class SavedModel:
 
     def model(self) -> Bert:
         """The model for inference, without any head that was not saved."""
-        weights = {name: t.float() for name, t in self.fitted(self.config, notice).items()}
+        # Copied, because a mapped file that someone rewrites would change or kill the job.
+        fitted = self.fitted(self.config, notice)
+        weights = {name: t.to(torch.float32, copy=True) for name, t in fitted.items()}
         model = skeleton(self.config)
         missing = model.load_state_dict(weights, strict=False, assign=True).missing_keys
         if any(name.startswith("mlm.") for name in missing):

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from codistill import Teams, flat_dist_call
-from codistill.errors import InputError
+from codistill.errors import InputError, notice
 from codistill.seeds import derive_seed
 from codistill.training.evaluation import evaluate
 from codistill.training.feed import feed
@@ -136,7 +136,13 @@ class Trainer(ExitStack):
             raise InputError(
                 f"team {self.team}'s loss or gradients were not finite (NaN or inf) for "
                 f"{skipped} steps in a row, up to step {self.at.step}; none of them changed the "
-                f"weights. Check the starting weights and the data, {remedy}lower --learning_rate"
+                f"weights. Check the starting weights and the data, {remedy}lower --learning_rate "
+                "and go back to an earlier snapshot with --resume_step"
+            )
+        if skipped and not scale.dynamic and self.at.step == self.plan.last_step and self.log:
+            notice(
+                f"team {self.team}'s last {skipped} step(s) were not finite, so its final weights "
+                "may be of no use; the last snapshot before those steps is kept"
             )
 
     def _save(self) -> None:

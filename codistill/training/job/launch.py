@@ -9,7 +9,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from codistill.errors import notice
+from codistill.errors import MEMORY_REMEDY, notice
 from codistill.host import available_cores
 
 
@@ -29,7 +29,9 @@ def launch_locally(argv: Sequence[str], ranks: int) -> None:
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:  # Otherwise the ranks have said why themselves.
-            notice(f"error: rank {rank} was ended by {failure.signal_name()}")
+            killed = failure.signal_name() == "SIGKILL"
+            hint = f". If that was for lack of memory, {MEMORY_REMEDY}" * killed
+            notice(f"error: rank {rank} was ended by {failure.signal_name()}{hint}")
         sys.exit(max(1, failure.exitcode))
     except SignalException as error:
         sys.exit(128 + error.sigval)

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed import DistError, Store
 
 from codistill import Teams
-from codistill.errors import InputError, abridged, notice
+from codistill.errors import abridged, explain, notice
 from codistill.host import STOP_SIGNALS
 from codistill.training.job.rendezvous import Member
 from codistill.training.job.sharing import barrier
@@ -26,6 +26,8 @@ from codistill.training.job.sharing import barrier
 _POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 4.0
 """A rank that takes longer to answer a roll call counts as dead."""
+_REPORT_SECONDS = 3 * _ANSWER_SECONDS
+"""Ample time for a roll call and for every rank to report."""
 _LEAD_SECONDS = 5.0
 """How far a team may run ahead. The others must be able to catch up within a grace period."""
 
@@ -44,7 +46,8 @@ class Monitor:
         self._signalled = self._holding = False
         self._stop_step: int | None = None
         self._alive = member.world_size
-        self._done = threading.Event()
+        self._done, self._closed = threading.Event(), threading.Event()
+        self._cause, self._patience = "", timeout
         self._thread = threading.Thread(target=self._watch, name="monitor", daemon=True)
 
     def new_store(self) -> Store:
@@ -90,20 +93,32 @@ class Monitor:
 
     def __enter__(self) -> Self:
         self._thread.start()
+        threading.Thread(target=self._guard, name="store guard", daemon=True).start()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        try:
+            self._close(error)
+        finally:
+            self._closed.set()
+
+    def _close(self, error: BaseException | None) -> None:
+        message = explain(error) if error else None
         if error is None:
             barrier()  # No rank needs this one's answers any more.
+        else:  # If the store is frozen too, the guard soon reports this error in our place.
+            self._cause = f"{message or repr(error)}; also, "
+            self._since = time.monotonic()
+            self._patience = 0
         self._done.set()
         self._thread.join()
         if error is None:
             barrier()  # Nor the store, which may live in rank 0.
             dist.destroy_process_group()
-        elif isinstance(error, InputError | OSError):
-            self._fail(str(error))
+        elif message:
+            self._fail(message)
         elif isinstance(error, DistError) or "gloo" in str(error).lower():
             self._fail_with_roll_call("lost its connection to another rank")
         else:  # A bug: tell the others, and let the traceback through.
@@ -124,6 +139,17 @@ class Monitor:
                     self._fail_with_roll_call(f"waited longer than --timeout {self.timeout:g} s")
         except DistError:
             self._exit(f"lost the job's store on rank 0's node, while waiting for {self._activity}")
+
+    def _guard(self) -> None:
+        """A call to a frozen store never returns, so this thread makes none."""
+        while not self._closed.wait(_POLL_SECONDS):
+            if time.monotonic() - self._since > self._patience + _REPORT_SECONDS:
+                notice(
+                    f"error on rank {self.member.rank}: {self._cause}the job's store on rank 0's "
+                    f"node does not answer, so that node is frozen or cut off. With --timeout "
+                    f"{self.timeout:g} s, this rank was {self._status()}"
+                )
+                os._exit(2)
 
     def _share_progress(self, teams: Teams | None) -> None:
         if teams is None or teams.team_rank:

@@ -4,9 +4,11 @@ import json
 import os
 import secrets
 import socket
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -16,12 +18,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
-from codistill.errors import InputError
-from codistill.files import read_json, write_json
+from codistill.errors import InputError, notice
+from codistill.files import read_json
+from codistill.network import VARIABLE, choose_gloo_interface
+from codistill.storage import write_json
 from codistill.teams import accelerator, backend
 from codistill.training.job.environment import Launched, launched
 
 _POLL_SECONDS = 0.05
+_QUIET_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -54,12 +59,40 @@ class Member:
 
 def join(folder: Path, timeout: timedelta) -> Member:
     """Meet the job's other ranks. A process that no launcher started is a job of one."""
-    me = launched() or Launched(0, 1, socket.gethostname(), "")
+    me = launched() or Launched(0, 1, 0, socket.gethostname(), "")
     address = folder / f".address-{quote(me.job, safe='')}"
+    place = f"MASTER_ADDR {host}" if (host := os.environ.get("MASTER_ADDR")) else address
+    awaited = f"all {me.world_size} ranks, at {place}"
+    # torch's own timeouts do not end a call to a store that is frozen.
+    frozen = f"error: rank {me.rank} got no answer within --timeout while waiting for {awaited}"
+    with (
+        _after(_QUIET_SECONDS, notice, f"rank {me.rank} is waiting for {awaited}"),
+        _after(timeout.total_seconds() + _QUIET_SECONDS, _give_up, frozen),
+    ):
+        return _join(me, address, timeout)
+
+
+@contextmanager
+def _after(seconds: float, action: Callable[[str], None], message: str) -> Iterator[None]:
+    timer = threading.Timer(seconds, action, [message])
+    timer.start()
     try:
-        store = _connect(me, address, timeout)
+        yield
+    finally:
+        timer.cancel()
+
+
+def _give_up(message: str) -> None:
+    notice(message)
+    os._exit(2)
+
+
+def _join(me: Launched, address: Path, timeout: timedelta) -> Member:
+    try:
+        store, host = _connect(me, address, timeout)
         job_id = _agree_on_id(store, me, timeout)
         store = PrefixStore(job_id, store)
+        choose_gloo_interface(store, host, me.rank, me.world_size)
         store.set(f"member/{me.rank}", json.dumps([me.node, _device_names()]))
         members = store.multi_get([f"member/{rank}" for rank in range(me.world_size)])
     except (DistError, TimeoutError) as error:
@@ -76,36 +109,45 @@ def join(folder: Path, timeout: timedelta) -> Member:
     # A launcher may deal ranks out to nodes in turn. Number them node by node, for the teams.
     order = sorted(range(me.world_size), key=lambda rank: nodes.index(nodes[rank]))
     rank = order.index(me.rank)
-    device, crowded = _take_device(me.rank, nodes, devices)
-    dist.init_process_group(
-        "gloo" if crowded else backend(),
-        store=PrefixStore("groups", store),
-        rank=rank,
-        world_size=me.world_size,
-        timeout=timeout,
-    )
+    device, crowded = _take_device(me.rank, devices)
+    try:
+        dist.init_process_group(
+            "gloo" if crowded else backend(),
+            store=PrefixStore("groups", store),
+            rank=rank,
+            world_size=me.world_size,
+            timeout=timeout,
+        )
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"rank {rank} could not connect to the others ({cause}); set {VARIABLE} on each node "
+            "to the network interface that joins them"
+        ) from error
     return Member(rank, [nodes[old] for old in order], job_id, store, device, crowded)
 
 
-def _connect(me: Launched, address: Path, timeout: timedelta) -> Store:
+def _connect(me: Launched, address: Path, timeout: timedelta) -> tuple[Store, str]:
+    """The job's key-value store, and the name of its host."""
     if me.world_size == 1:
-        return dist.HashStore()
+        return dist.HashStore(), "localhost"
     if "MASTER_ADDR" in os.environ:
         os.environ.setdefault("MASTER_PORT", "29500")
-        return next(dist.rendezvous("env://", me.rank, me.world_size, timeout=timeout))[0]
+        store = next(dist.rendezvous("env://", me.rank, me.world_size, timeout=timeout))[0]
+        return store, os.environ["MASTER_ADDR"]
     # mpiexec and srun name no meeting point, so rank 0 leaves one in the output folder.
     if me.rank == 0:
         host = socket.gethostname()
         store = TCPStore(host, 0, is_master=True, timeout=timeout, wait_for_workers=False)
         address.parent.mkdir(parents=True, exist_ok=True)
         write_json(address, {"host": host, "port": store.port})
-        return store
+        return store, host
     deadline = time.monotonic() + timeout.total_seconds()
     while time.monotonic() < deadline:
         with suppress(InputError, OSError):  # Not written yet, or left by a job that died.
             found = read_json(address)
             socket.create_connection((found["host"], found["port"]), timeout=5).close()
-            return TCPStore(found["host"], found["port"], timeout=timeout)
+            return TCPStore(found["host"], found["port"], timeout=timeout), found["host"]
         time.sleep(_POLL_SECONDS)
     raise TimeoutError(f"no live address in {address}")
 
@@ -141,18 +183,20 @@ def _device_names() -> list[str]:
         return []
     properties = torch.get_device_module().get_device_properties
     count = torch.accelerator.device_count()
-    return [str(getattr(properties(index), "uuid", index)) for index in range(count)]
+    host = socket.gethostname()  # Not the node: two torchrun agents may share a host.
+    return [f"{host}/{getattr(properties(index), 'uuid', index)}" for index in range(count)]
 
 
-def _take_device(
-    rank: int, nodes: Sequence[str], devices: Sequence[list[str]]
-) -> tuple[torch.device, bool]:
+def _take_device(rank: int, devices: Sequence[list[str]]) -> tuple[torch.device, bool]:
     """This rank's device, and whether any two ranks have the same one, which NCCL refuses."""
     if not any(devices):
         return torch.device("cpu"), False
     if not all(devices):
         raise InputError(f"rank {devices.index([])} sees no GPU, but other ranks do")
-    indices = [nodes[:n].count(nodes[n]) % len(devices[n]) for n in range(len(nodes))]
-    taken = {(nodes[n], devices[n][index]) for n, index in enumerate(indices)}
+    users: Counter[str] = Counter()
+    indices = []
+    for visible in devices:
+        users[name := min(visible, key=users.__getitem__)] += 1
+        indices.append(visible.index(name))
     torch.accelerator.set_device_index(indices[rank])
-    return torch.device(accelerator().type, indices[rank]), len(taken) < len(nodes)
+    return torch.device(accelerator().type, indices[rank]), max(users.values()) > 1

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from codistill.errors import InputError, did_you_mean
-from codistill.flags import fields, option
+from codistill.flags import SEED_LIMITS, fields, option
 from codistill.teams import ranks_per_team
 from codistill.training.options.files import FileOptions, free
 from codistill.training.options.older import UNUSED, OlderOptions
@@ -18,28 +18,34 @@ from codistill.training.precision import PrecisionName
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(OlderOptions, TeacherOptions, FileOptions):
     max_steps: int = option("updates in this phase", 1000, least=1, section="optimisation")
-    train_batch_size: int = option("sequences in one update of one team", 32, least=1)
-    gradient_accumulation_steps: int = free("micro-batches to cut that into", 1, least=1)
+    train_batch_size: int = option("sequences in one update of one team", 32, least=1, most=1 << 20)
+    gradient_accumulation_steps: int = free(
+        "micro-batches to cut that into", 1, least=1, most=1 << 20
+    )
     optimizer: Literal["lamb", "adam", "bert_lamb", "bert_adam"] = option(
         "adam is AdamW; the last two are the original BERT trainers'", "lamb"
     )
     apex: bool = free("use apex's FusedLAMB or FusedAdam", False)
     learning_rate: float = option("the peak rate", 5e-5, least=0)
     warmup_proportion: float = option("share of the steps that warm up", 0.01, least=0, most=1)
-    lr_decay_power: float | None = option("(default: 0.5 for lamb, 1 for adam)", None, least=0)
+    lr_decay_power: float | None = option(
+        "(default: 0.5 for lamb, 1 for adam)", None, least=0, most=100
+    )
     weight_decay_rate: float = option("biases and LayerNorm get none", 0.01, least=0)
     beta1: float = option("decay of the first moment", 0.9, least=0, below=1)
     beta2: float = option("decay of the second moment", 0.999, least=0, below=1)
     max_grad_norm: float = option("clip the global norm to this; 0 does not clip", 1.0, least=0)
-    seed: int = free("rank 0's counts for all, and a snapshot's wins on resume", 42)
+    seed: int = free("rank 0's counts for all, and a snapshot's wins on resume", 42, **SEED_LIMITS)
 
     dynamic_masking: bool = option("draw fresh masks for every sample", False, section="data")
     whole_word_masking: bool = option("make those masks cover whole words", False)
-    num_workers: int = free("loader processes for each rank", 1, least=0)
+    num_workers: int = free("loader processes for each rank", 1, least=0, most=256)
 
     disable_weight_tying: bool = free("give the decoder its own weights", False, section="model")
     checkpoint_activations: bool = free("recompute layers to save memory", False)
-    tensor_parallel_size: int = free("shard the vocabulary over so many ranks", 1, least=1)
+    tensor_parallel_size: int = free(
+        "shard the vocabulary over so many ranks", 1, least=1, most=1 << 12
+    )
     fsdp: bool = free("shard parameters and optimizer state over each team", False)
     precision: PrecisionName = option("auto is bf16 where that is faster, else fp32", "auto")
     loss_scale: float = option("a static scale for fp16; 0 is dynamic", 0.0, least=0)
@@ -52,7 +58,9 @@ class TrainOptions(OlderOptions, TeacherOptions, FileOptions):
     eval_steps: int = free("steps between evaluations; 0 is at the end only", 0, least=0)
     eval_dir: str | None = free("held-out shards (default: those in --input_file)", None)
     num_eval_examples: int = free("held-out rows to use, at most", 10_000, least=1)
-    eval_batch_size: int | None = free("(default: the training micro-batch)", None, least=1)
+    eval_batch_size: int | None = free(
+        "(default: the training micro-batch)", None, least=1, most=1 << 20
+    )
     target_mlm_accuracy: float = free("stop once an evaluation reaches this", 0.0, least=0, most=1)
     tensorboard: bool = free("also write events to OUTPUT_DIR/tensorboard", False)
     disable_progress_bar: bool = free("print plain lines on a terminal too", False)
@@ -75,9 +83,12 @@ class TrainOptions(OlderOptions, TeacherOptions, FileOptions):
         "without torchrun, the processes to start (default: the fewest that will do)",
         None,
         least=1,
+        most=1 << 20,
         section="the job",
     )
-    timeout: float = free("seconds that a rank may wait for any one thing", 900.0, above=0)
+    timeout: float = free(
+        "seconds that a rank may wait for any one thing", 900.0, above=0, most=10**9
+    )
     max_skipped_steps: int = free("stop after so many non-finite steps in a row", 30, least=1)
     dry_run: bool = free("print what the job would do, and stop", False)
 

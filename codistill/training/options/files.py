@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from codistill.data.shards import source_folder
-from codistill.data.vocabulary import Vocabulary, find_vocabulary
+from codistill.data.shards import shards_vocabulary
+from codistill.data.vocabulary import Vocabulary
 from codistill.flags import option
 
 # An option that a resumed run may change without asking: it does not alter what is learnt, or
@@ -30,4 +30,4 @@ class FileOptions:
     def read_vocabulary(self) -> Vocabulary | None:
         if self.vocab_file:
             return Vocabulary.read(self.vocab_file)
-        return find_vocabulary(source_folder(self.input_file))
+        return shards_vocabulary(self.input_file)

@@ -23,7 +23,9 @@ class TeacherOptions(TeamOptions):
     )
     teacher_config_file: Path | None = free("the JSON for an older checkpoint", None)
     teacher_precision: PrecisionName | None = option("(default: --precision)", None)
-    teacher_ranks: int = free("run it on the job's last N ranks, split by layers", 0, least=0)
+    teacher_ranks: int = free(
+        "run it on the job's last N ranks, split by layers", 0, least=0, most=1 << 10
+    )
     teacher_cache: Path | None = free("read its predictions from `cache-teacher`'s folder", None)
     teacher_weight: float | None = option("(default: --distillation_weight)", None, least=0)
     teacher_temperature: float | None = option(

@@ -33,7 +33,9 @@ class TeamOptions:
         "none",
         section="teams",
     )
-    num_teams: int | None = option("(default: 2 when teams meet, else 1)", None, least=1)
+    num_teams: int | None = option(
+        "(default: 2 when teams meet, else 1)", None, least=1, most=1 << 12
+    )
     burnin_steps: int = option("steps before distillation, counted across phases", 0, least=0)
     distillation_steps: int = option("steps between weight swaps", 50, least=1)
     distillation_weight: float = option("the factor on the divergence", 1.0, least=0)
@@ -63,6 +65,7 @@ class TeamOptions:
         "tokens for each prediction (default for BERT's vocabulary: 64 top, 128 sampled)",
         None,
         least=1,
+        most=1 << 22,
     )
     exchange_dir: Path | None = free("each team is its own job, and they meet in this folder", None)
     team_index: int | None = option("which of those teams this job is, from 0", None, least=0)

@@ -9,16 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from safetensors.torch import load_file
 from torch import Tensor
 
 from codistill.bert.config import BertConfig, parse_config
+from codistill.bert.pretrained import read_safetensors
 from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.errors import InputError
-from codistill.files import read_json, write_json
+from codistill.files import read_json
+from codistill.storage import write_json
 
 FORMAT_VERSION = 1
 MARKER = "snapshot.json"
+UNFINISHED = ".unfinished"
+"""In a folder that is being written or removed. It tells that from one that lost its marker."""
 
 Kind = Literal["model", "state"]
 KINDS: tuple[Kind, ...] = ("model", "state")
@@ -62,7 +65,8 @@ class Snapshot:
     @classmethod
     def open(cls, folder: Path) -> Self:
         if not (folder / MARKER).exists():
-            raise DamagedSnapshotError(f"{folder} is partial: it has no {MARKER}")
+            state = "partial" if is_partial(folder) else "damaged"
+            raise DamagedSnapshotError(f"{folder} is {state}: it has no {MARKER}")
         try:
             marker = read_json(folder / MARKER)
         except InputError as error:
@@ -80,6 +84,7 @@ class Snapshot:
         marker = {"format": FORMAT_VERSION} | dataclasses.asdict(self)
         del marker["folder"]
         write_json(self.folder / MARKER, marker | {"sha256": _digest(marker)})
+        (self.folder / UNFINISHED).unlink(missing_ok=True)
 
     @property
     def name(self) -> str:
@@ -112,7 +117,13 @@ class Snapshot:
         return None if intact else f"{self.folder} is damaged: {name} fails its checksum"
 
     def read(self, team: int, kind: Kind) -> dict[str, Tensor]:
-        return load_file(self.folder / part_name(team, kind))
+        return read_safetensors(self.folder / part_name(team, kind))
+
+
+def is_partial(folder: Path) -> bool:
+    """Whether a job is writing or removing this snapshot, or was killed while it did."""
+    unfinished = (folder / UNFINISHED).exists() or any(folder.glob(".*.partial"))
+    return not (folder / MARKER).exists() and (unfinished or not any(folder.glob("*.safetensors")))
 
 
 def part_name(team: int, kind: Kind) -> str:
@@ -130,7 +141,10 @@ def snapshot_folder(run: Path, step: int) -> Path:
 
 def snapshot_folders(run: Path) -> dict[int, Path]:
     """Every snapshot's folder by step, newest first, whether or not it is whole."""
-    names = (re.fullmatch(r"step-(\d+)", path.name) for path in run.glob("snapshots/step-*"))
+    names = (
+        re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", path.name)
+        for path in run.glob("snapshots/step-*")
+    )
     found = {int(name[1]): run / "snapshots" / name[0] for name in names if name}
     return dict(sorted(found.items(), reverse=True))
 

@@ -9,6 +9,7 @@ from codistill.training.snapshots.format import (
     MARKER,
     DamagedSnapshotError,
     Snapshot,
+    is_partial,
     snapshot_folders,
 )
 
@@ -49,7 +50,10 @@ def newest_whole(
         report(f"{fault}; passing over it")
         damage = damage or (fault if committed else None)
     if damage:
-        raise InputError(f"{damage}, and there is no whole snapshot to use instead")
+        raise InputError(
+            f"{damage}, and there is no whole snapshot to use instead. Restore its files, or use "
+            "a new --output_dir"
+        )
     return None
 
 
@@ -57,4 +61,4 @@ def _try_open(folder: Path) -> tuple[Snapshot | str, bool]:
     try:
         return Snapshot.open(folder), True
     except DamagedSnapshotError as error:
-        return str(error), (folder / MARKER).exists()
+        return str(error), not is_partial(folder)

@@ -1,36 +1,33 @@
 """Writing a team's part of each snapshot in the background."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed import Store
 
 from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.errors import InputError
-from codistill.files import atomic, sync
 from codistill.sharding import whole
+from codistill.storage import atomic, sync
 from codistill.training.metrics import metrics_path
 from codistill.training.plan import Plan
+from codistill.training.snapshots.cleanup import prune
 from codistill.training.snapshots.format import (
     MARKER,
-    DamagedSnapshotError,
+    UNFINISHED,
     Kind,
     Position,
     Snapshot,
     describe_file,
     part_name,
     snapshot_folder,
-    snapshot_folders,
 )
 
 Part = Mapping[Kind, Mapping[str, Tensor]]
@@ -93,35 +90,39 @@ class SnapshotWriter:
         paths = {kind: folder / part_name(self.team, kind) for kind in part}
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            (folder / UNFINISHED).touch()
             for kind, path in paths.items():
                 with atomic(path) as scratch:
                     save_file(dict(part[kind]), scratch)
-            sync(metrics_path(self.run, self.plan.options.job_teams[self.team]))
-            receipt = {path.name: describe_file(path) for path in paths.values()}
+            with suppress(OSError):  # Whatever has become of the metrics, the snapshot counts.
+                sync(metrics_path(self.run, self.plan.options.job_teams[self.team]))
+            files = {path.name: describe_file(path) for path in paths.values()}
+            receipt = files, int(part["state"]["loss_scale.skipped_in_a_row"])
             key = f"snapshot/{position.step}"
             self.store.set(f"{key}/{self.team}", json.dumps(receipt))
             if self.store.add(key, 1) == len(self.plan.options.job_teams):
                 self._commit(folder, position, key)
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             if not (folder / MARKER).exists():
                 for path in paths.values():
                     path.unlink(missing_ok=True)
             raise InputError(
-                f"cannot write {folder}: {error}. Earlier snapshots are whole; "
+                f"cannot write {folder}: {error.strerror}. Earlier snapshots are whole; "
                 "make room or mend the folder, then run the same command again"
             ) from error
 
     def _commit(self, folder: Path, position: Position, key: str) -> None:
         plan = self.plan
-        files: dict[str, Any] = {}
-        for team in range(len(plan.options.job_teams)):
-            files |= json.loads(self.store.get(f"{key}/{team}"))
+        teams = range(len(plan.options.job_teams))
+        receipts = [json.loads(self.store.get(f"{key}/{team}")) for team in teams]
+        files = {name: about for own, _ in receipts for name, about in own.items()}
         if vocabulary := plan.models.vocabulary:
             vocabulary.write(folder)
             files |= {name: describe_file(folder / name) for name in VOCABULARY_FILES}
         sync(folder.parent)
         Snapshot(folder, position, plan.settings, plan.options.as_json(), files).commit()
-        prune(self.run, plan.options.keep_n_most_recent_checkpoints)
+        last_finite_step = position.step - max(skipped for _, skipped in receipts)
+        prune(self.run, plan.options.keep_n_most_recent_checkpoints, last_finite_step)
 
 
 def lend_shards(part: Part) -> None:
@@ -129,16 +130,3 @@ def lend_shards(part: Part) -> None:
     for tensors in part.values():
         for tensor in tensors.values():
             whole(tensor)
-
-
-def prune(run: Path, keep: int) -> None:
-    """Remove committed snapshots other than the newest `keep` and the last of each phase."""
-    snapshots = []
-    for folder in snapshot_folders(run).values():
-        with suppress(DamagedSnapshotError):
-            snapshots.append(Snapshot.open(folder))
-    last_of_phase = {snapshot.position.phase: snapshot for snapshot in reversed(snapshots)}
-    for snapshot in snapshots[keep:]:
-        if snapshot is not last_of_phase[snapshot.position.phase]:
-            (snapshot.folder / MARKER).unlink()  # First, so that it never looks whole in part.
-            shutil.rmtree(snapshot.folder, ignore_errors=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from codistill.data.hdf5 import BLOCK_ROWS, Limits
@@ -16,7 +16,8 @@ from codistill.data.loader import Request, Samples
 from codistill.data.rows import Rows, concatenate
 from codistill.data.shards import Shard, Summary
 from codistill.errors import InputError
-from codistill.files import atomic, read_json, write_json
+from codistill.files import read_json
+from codistill.storage import atomic, safetensors_path, write_json
 from codistill.training.teacher.lesson import Stored
 
 FORMAT_VERSION = 1
@@ -90,11 +91,11 @@ class Cache:
     def _read(self, name: str, rows: str) -> dict[str, np.ndarray]:
         path = self.folder / name
         try:
-            with safe_open(path, "np") as file:
+            with safetensors_path(path) as name, safe_open(name, "np") as file:
                 about = file.metadata() or {}
                 arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read {path} ({error}); {_REMEDY}") from error
+        except InputError as error:
+            raise InputError(f"{error}; {_REMEDY}") from error
         for key, expected, fault in (
             ("crc32", _checksum(arrays), "fails its checksum"),
             ("teacher", self.fingerprint, "was made by another teacher"),
@@ -109,9 +110,9 @@ class Cache:
         try:
             with atomic(self.folder / name) as scratch:
                 save_file(arrays, scratch, about)
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise InputError(
-                f"cannot write {self.folder / name}: {error}. Earlier blocks are whole; "
+                f"cannot write {self.folder / name}: {error.strerror}. Earlier blocks are whole; "
                 f"make room, then {_REMEDY}"
             ) from error
 
@@ -120,7 +121,7 @@ class CachedSamples(Samples):
     """Rows, each time with what the teacher said of them."""
 
     def __init__(self, shards: Sequence[Shard], limits: Limits, cache: Cache) -> None:
-        super().__init__(shards, [rows for rows, *_ in cache.shards], limits)
+        super().__init__(shards, [Summary(*each) for each in cache.shards], limits)
         self.cache = cache
         self._block: tuple[tuple[int, int], Stored] | None = None
 

@@ -1,7 +1,7 @@
 """Filling a cache. A block that is already there and sound is kept, so the work can be resumed."""
 
 import dataclasses
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,14 +12,13 @@ from tqdm import tqdm
 
 from codistill.bert.batch import Batch, packing_order
 from codistill.data.rows import Rows
-from codistill.data.shards import Reader, find_shards, source_folder
-from codistill.data.vocabulary import find_vocabulary
+from codistill.data.shards import Reader, find_shards, shards_vocabulary, source_folder
 from codistill.errors import InputError
 from codistill.flags import option
 from codistill.losses import Projection, Shard
 from codistill.losses.logits import row_chunks
 from codistill.losses.sparse import top_k
-from codistill.training.folder import await_file
+from codistill.storage import await_file, lock
 from codistill.training.models import limits_of
 from codistill.training.precision import PrecisionName, autocast, choose_precision
 from codistill.training.saved import SavedModel
@@ -51,9 +50,9 @@ def fill_cache(
     model, source = saved.model(), options.input_file
     precision = choose_precision(options.precision, device, saved.config.hidden_size)
     teacher = Teacher.of(saved, model, precision)
-    teacher.check_vocabulary(find_vocabulary(source_folder(source)), source)
+    teacher.check_vocabulary(shards_vocabulary(source), source)
     shards = find_shards(source).training
-    with closing(Reader(shards, limits_of(saved.config))) as reader:
+    with closing(Reader(shards, limits_of(saved.config))) as reader, ExitStack() as stack:
         summaries = [list(reader.summary(n)) for n in range(len(shards))]
         if not any(rows for rows, *_ in summaries):
             raise InputError(f"no training rows in {source}")
@@ -71,6 +70,9 @@ def fill_cache(
             top_k=options.top_k,
             temperature=(options.temperature or 1.0) if options.top_k else None,
         )
+        if rank == 0:
+            taken = f"another job is filling {cache.folder}; stop it, or use another --output_dir"
+            stack.enter_context(lock(cache.folder / ".lock", taken))
         _claim(cache, saved, rank)
         if rank == 0 and not cache.top_k:
             decoder = zip(("weight", "bias"), model.decoder, strict=True)
@@ -93,7 +95,6 @@ def _claim(cache: Cache, saved: SavedModel, rank: int) -> None:
     if rank == 0 and not (folder / MANIFEST).exists():
         if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
             raise InputError(f"{folder} is not empty; choose another --output_dir")
-        folder.mkdir(parents=True, exist_ok=True)
         cache.write_manifest()
     await_file(folder / MANIFEST, patience=600)
     found = dataclasses.replace(Cache.open(folder), origin=cache.origin)

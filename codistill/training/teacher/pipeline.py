@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from codistill.bert.batch import Batch, send
+from codistill.bert.batch import Batch
 from codistill.data.loader import Request
 from codistill.training.feed import micro_batches, positions, request
 from codistill.training.job.monitor import Monitor
@@ -23,6 +23,7 @@ from codistill.training.snapshots.format import Position
 from codistill.training.teacher.choice import Teacher, open_teacher
 from codistill.training.teacher.lesson import Lesson
 from codistill.training.teacher.stage import Stage
+from codistill.transfer import send
 
 _STEPS_AHEAD = 2
 _BATCHES_BETWEEN_STAGES = 2
