@@ -36,7 +36,7 @@ def launch(command: Sequence[str], megabits: int = 0) -> None:
                 run(f"ip -n {node} link set {device} up")
             limit(megabits, node)
             meeting = {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
-            env = os.environ | meeting | {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "link0"}
+            env = os.environ | meeting | {"RANK": str(rank)}
             ranks.append(subprocess.Popen(["ip", "netns", "exec", node, *command], env=env))
             stack.callback(ranks[-1].kill)
         sys.exit(max(abs(rank.wait()) for rank in ranks))

@@ -31,7 +31,7 @@ export OMP_NUM_THREADS=1
 
 agents=()
 for n in 0 1; do
-    NODES=2 NODE_RANK=$n MASTER_ADDR=10.77.0.1 RANKS_PER_NODE=2 GLOO_SOCKET_IFNAME=link0 \
+    NODES=2 NODE_RANK=$n MASTER_ADDR=10.77.0.1 RANKS_PER_NODE=2 \
         ip netns exec "${nodes[n]}" "$root/launch/multinode.sh" "$work/data" "$work/two" "${flags[@]}" &
     agents+=($!)
 done

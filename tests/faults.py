@@ -1,10 +1,14 @@
 """Hooks that make a rank fail at a chosen moment. Bind all but `rank` with `partial`."""
 
 import errno
+import multiprocessing
 import os
 import signal
 import time
 
+import torch
+
+from codistill.teams import accelerator
 from codistill.training.learner import Learner
 from codistill.training.snapshots import writer
 from codistill.training.snapshots.format import Snapshot
@@ -21,6 +25,15 @@ def freeze():
 
 def hang():
     time.sleep(1000)
+
+
+def kill_workers():
+    for worker in multiprocessing.active_children():
+        worker.kill()
+
+
+def exhaust_memory():
+    torch.empty(1 << 50, device=accelerator())
 
 
 def before_step(step, victim, action, rank):

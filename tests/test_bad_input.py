@@ -2,13 +2,16 @@
 
 import json
 import shutil
+import zipfile
 
 import h5py
 import pytest
-from conftest import CONFIGS
+from conftest import CONFIGS, prepare
 from harness import flags
 from test_loader import foreign_shard
 from test_method import LOGIT, OVERLAP, SWAP, TOP_K
+
+from codistill.commands import main
 
 APART = {"exchange_dir": "exchange", "team_index": 0}
 
@@ -65,6 +68,14 @@ def refusal(refused, base_options, run):
         ({"tensor_parallel_size": 2, "num_ranks": 3}, "--tensor_parallel_size 2; start 2 or 4"),
         ({"fsdp": True, "apex": True}, "--apex takes norms on each rank alone"),
         ({"phase2": True}, "run phase 1 first"),
+        ({"output_dir": "s3://bucket/run"}, "--output_dir: must be a local or mounted path"),
+        (SWAP | APART | {"exchange_dir": "gs://bucket"}, "not the URL gs://bucket"),
+        ({"train_batch_size": "1e9"}, "--train_batch_size: must be at most 1,048,576"),
+        ({"num_teams": "1e9"}, "--num_teams: must be at most 4,096"),
+        ({"seed": "7" * 70}, "--seed: must be at most 1e+60"),
+        ({"max_steps": "1e300"}, "--max_steps: must be at most 9,223"),
+        ({"timeout": "1e300"}, "--timeout: must be at most"),
+        ({"init_loss_scale": "1e39"}, "--init_loss_scale: must be at most 3e+38"),
     ],
 )
 def test_options(refusal, options, phrase):
@@ -127,7 +138,11 @@ def test_missing_and_truncated_files(refusal, assets, tmp_path):
         ("max_steps = -1", "max_steps must be at least 1"),
         ('optimizer = "sgd"', "optimizer must be one of lamb, adam"),
         ("max_steps 5", "not valid TOML"),
+        ("seed = 1\n\nmax_steps = " + "9" * 5000 + "\nbeta1 = 0", "line 3: a number is too long"),
+        ("max_steps = 0x" + "f" * 5000, "max_steps is too long a number"),
+        ("seed = 1\nmax_steps = " + "[" * 5000 + "]" * 5000, "line 2: nesting is too deep"),
     ],
+    ids=lambda value: value[:20],
 )
 def test_recipes(refusal, tmp_path, text, phrase):
     (tmp_path / "mine.toml").write_text(text)
@@ -152,3 +167,77 @@ def test_another_programs_files_are_not_overwritten(train, run, name):
     (run / name).write_text('{"theirs": 1}\n')
     train(2).is_refused(name, "use a new --output_dir")
     assert (run / name).read_text() == '{"theirs": 1}\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ('"use_relative_position": true', "use_relative_position True is not supported"),
+        ('"embedding_size": 8', "embedding_size 8 is not supported; only 24 is"),
+        ('"model_type": "modernbert", "rope_parameters": [1]', "rope_parameters must be a dict"),
+        ('"model_type": "modernbert", "layer_types": 3', "layer_types must be a list"),
+        ('"initializer_range": 1' + "0" * 400, "initializer_range must be a positive number"),
+        ('\n"vocab_size": ' + "9" * 5000, "line 2: a number is too long"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_model_configs(refusal, tmp_path, text, phrase):
+    (tmp_path / "model.json").write_text(f'{{"hidden_size": 24, {text}}}')
+    message = refusal(config_file=tmp_path / "model.json")
+    assert phrase in message and "model.json" in message
+
+
+@pytest.mark.parametrize(
+    ("flag", "phrase"),
+    [
+        ("--vocab_size=1e12", "at most 4,194,304"),
+        ("--dupe_factor=1e9", "at most 1,000"),
+        ("--seed=" + "7" * 70, "at most 1e+60"),
+        ("--encoding=klingon", "--encoding klingon is not a known"),
+        ("--output_dir=s3://bucket", "not the URL"),
+    ],
+)
+def test_prepares_options(refused, assets, run, flag, phrase):
+    argv = "prepare", assets / "text.txt", "--vocab_size=101", f"--output_dir={run}"
+    assert phrase in refused(*argv, flag)
+
+
+def test_shards_with_different_vocabularies_are_never_mixed(
+    refusal, printed, base_options, assets, tmp_path
+):
+    data = tmp_path / "data"
+    for name in ("phase1", "phase2"):
+        shutil.copytree(assets / name, data / name)
+    options = base_options | {"input_file": data, "output_dir": tmp_path / "dry"}
+    assert "101 tokens" in printed("train", "--dry_run", *flags(**options))
+    other = prepare(assets / "text.txt", output_dir=data / "other", vocab_size=90, max_seq_length=9)
+    with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
+        for path in sorted(data.glob("*/*")):
+            archive.write(path, path.relative_to(data))
+    for source in (data, data / "*" / "*.hdf5", tmp_path / "data.zip"):
+        message = refusal(input_file=source)
+        assert "other/vocab.txt and " in message and "phase1/vocab.txt differ" in message
+    assert f"{other} has another vocabulary" in refusal(eval_dir=other)
+
+
+def test_what_is_probably_a_slip_gets_a_notice(base_options, assets, tmp_path, capsys):
+    def notices(*words, **options):
+        options = base_options | {"output_dir": tmp_path / "run"} | options
+        main(["train", "--dry_run", *map(str, words), *flags(**options)])
+        out, err = capsys.readouterr()
+        return err + "".join(line for line in out.splitlines() if line.startswith("note"))
+
+    assert notices() == ""
+    assert f"so {assets / 'phase2'} is left out" in notices("--input_file", assets / "phase2")
+    assert "--recipe corpus" in notices(learning_rate=None)
+    (tmp_path / "model.json").write_text(json.dumps(CONFIGS["classic"] | {"hiden_act": "relu"}))
+    assert "did you mean hidden_act?" in notices(config_file=tmp_path / "model.json")
+    data = shutil.copytree(assets / "phase1", tmp_path / "data")
+    shutil.copy(data / "corpus_training_0.hdf5", data / "corpus_training_0.hdf5.bak")
+    assert "hdf5.bak looks like a copy" in notices(input_file=data)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_built(train, tmp_path):
+    huge = {"hidden_size": 1 << 15, "num_attention_heads": 8, "num_hidden_layers": 64}
+    (tmp_path / "model.json").write_text(json.dumps(huge))
+    train(2, config_file=tmp_path / "model.json").is_refused("GiB, but this machine has", "--fsdp")

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 from harness import ROOT, flags, rows, snapshot, start_training, until, weights
 from matplotlib.figure import Figure
@@ -20,6 +21,7 @@ from codistill.comparison.methods import choose_methods
 from codistill.comparison.results import Comparison, Outcome, Run
 from codistill.recipes import read_variants
 from codistill.training.options import TrainOptions
+from codistill.training.stopwatch import PARTS
 
 ODD = '_<img src=x onerror="a()"> $x^$ ../北京|'
 RECIPE = f"""
@@ -189,6 +191,19 @@ def test_a_runs_report(run, base_options, assets, tmp_path, printed, refused):
     assert "is not a report's" in refused("report", run, "--output_dir", tmp_path)
     shutil.rmtree(run)
     assert "does not exist" in refused("report", run)
+
+
+def test_a_long_runs_page_stays_small_and_ignores_backups(tmp_path, printed):
+    noise = np.random.default_rng(0).random(100_000).tolist()
+    with (tmp_path / "metrics.0.jsonl").open("w") as file:
+        for step, value in enumerate(noise, 1):
+            row = dict.fromkeys(("loss", "mlm_loss", "nsp_loss", "tokens_per_second"), value)
+            row |= {f"{part}_seconds": step + value for part in PARTS}
+            print(json.dumps(row | {"step": step, "elapsed_seconds": 9 * step}), file=file)
+    (tmp_path / "metrics.0.old.jsonl").write_text('{"step": 1, "loss": 7, "mlm_loss": 7}')
+    printed("report", tmp_path)
+    assert (page := tmp_path / "report" / "index.html").stat().st_size < 2e6
+    assert {"100,000", f"{noise[-1]:.3f}"} <= set(Parsed(page).text)
 
 
 def test_a_logarithmic_axis_has_plain_labels(monkeypatch, tmp_path):

@@ -1,12 +1,15 @@
 """Compiled layers give the same results, on whichever device the machine has."""
 
+from functools import partial
+
 import pytest
 import torch
 from conftest import CONFIGS
-from harness import flags, rows
+from harness import flags, on_ranks, rows
 from test_layouts import assert_same_to_rounding
 from test_method import OVERLAP
 from test_model import assert_near, backward, padded_rows
+from torch.nn.parallel import DistributedDataParallel
 
 from codistill.bert.batch import Batch
 from codistill.bert.config import parse_config
@@ -47,3 +50,17 @@ def test_what_cannot_be_compiled_is_refused_before_the_start(refused, base_optio
     for variable in ("CC", "CXX"):
         monkeypatch.setenv(variable, "absent")
     assert "--compile needs the compiler absent" in refused("train", *words)
+
+
+def graphs_under_ddp(rank):
+    graphs = []
+    torch.compile = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    config = {"hidden_size": 768, "num_hidden_layers": 1, "vocab_size": 101}
+    model = build_model(parse_config(config, "test"))
+    model.compile_layers()
+    DistributedDataParallel(model)(Batch.pack(*padded_rows(101)))
+    return len(graphs)
+
+
+def test_ddp_does_not_cut_a_wide_layer_into_more_graphs():
+    assert on_ranks(1, graphs_under_ddp) == [2]

@@ -1,5 +1,6 @@
 """Signals, stalls, deaths, NaNs and rival jobs."""
 
+import shutil
 import signal
 from functools import partial
 
@@ -106,3 +107,40 @@ def test_rank_0s_seed_is_everyones(train, run, tmp_path):
     ).succeeds()
     train(4, output_dir=tmp_path / "same", **SWAP).succeeds()
     assert_same_run(run, tmp_path / "same")
+
+
+def test_a_frozen_store_ends_the_other_ranks(train):
+    job = train(2, hook=partial(faults.before_step, 4, 0, faults.freeze), timeout=5, **SWAP)
+    job.is_refused("store on rank 0's node does not answer", "--timeout 5 s", ranks=[1])
+
+
+def test_a_killed_loader_worker_gives_one_line_on_every_rank(train):
+    hook = partial(faults.before_step, 3, 1, faults.kill_workers)
+    train(2, hook=hook, num_workers=1, max_steps=1000).is_refused("a worker process was killed")
+
+
+def test_running_out_of_memory_names_the_flags_that_help(train):
+    job = train(2, hook=partial(faults.before_step, 3, 1, faults.exhaust_memory))
+    job.is_refused("out of memory", "--gradient_accumulation_steps")
+
+
+@pytest.mark.parametrize("change", ["replaced", "cut", "removed"])
+def test_a_shard_that_changes_under_the_job_is_named(train, run, assets, tmp_path, change):
+    data = shutil.copytree(assets / "phase1", tmp_path / "data")
+    job = train(2, input_file=data, max_steps=10**6)
+    training(run)
+    shard = data / "corpus_training_0.hdf5"
+    if change == "removed":
+        shard.unlink()
+    else:
+        other = (assets / "phase2" / shard.name).read_bytes()
+        shard.write_bytes(other if change == "replaced" else other[:3000])
+    job.is_refused(str(shard))
+
+
+def test_a_teacher_that_is_rewritten_under_the_job_teaches_on(train, run, tmp_path):
+    train(output_dir=tmp_path / "teacher", max_steps=1).succeeds()
+    job = train(hook=partial(faults.slow_steps, [0.1]), teacher=tmp_path / "teacher", max_steps=20)
+    training(run)
+    (snapshot(tmp_path / "teacher").folder / "team.0.model.safetensors").write_bytes(b"")
+    job.succeeds()

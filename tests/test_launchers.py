@@ -1,6 +1,7 @@
 """Ranks started by torchrun on several nodes, by mpiexec and by srun."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 import torch
 from harness import ROOT, assert_same_run, flags, free_port, rows, snapshot, torchrun, until
 
+from codistill.commands import train as train_command
 from codistill.training.job import rendezvous
 from codistill.training.job.environment import launched
 from codistill.training.job.rendezvous import Member
@@ -40,6 +42,31 @@ def test_a_slurm_batch_script_is_not_a_rank(monkeypatch):
     monkeypatch.setenv("SLURM_PROCID", "0")
     monkeypatch.setenv("SLURM_NTASKS", "8")
     assert launched() is None
+
+
+def test_mpiexec_in_a_batch_job_ignores_slurms_steps(train):
+    def env(rank):
+        steps = {"SLURM_JOB_ID": "7"} | ({"SLURM_STEP_ID": "0"} if rank else {})
+        return environment("openmpi", 2, rank) | steps
+
+    assert "2 × 1 rank(s)" in train(2, env=env, **SWAP).succeeds().output
+
+
+def test_a_rank_says_what_it_waits_for(train, run):
+    job = train(1, env=lambda _: environment("openmpi", 2, 1), hook=impatient, timeout=1000)
+    until(lambda: f"rank 1 is waiting for all 2 ranks, at {run}/.address-" in job.output)
+    job.signal(0, signal.SIGKILL)
+
+
+def impatient(rank):
+    rendezvous._QUIET_SECONDS = 0.1
+
+
+def test_idle_gpus_are_pointed_out(base_options, run, monkeypatch, capsys):
+    monkeypatch.setattr(train_command, "_gpu_count", lambda: 8)
+    monkeypatch.setattr(train_command, "run_rank", id)
+    train_command.run(flags(**base_options, output_dir=run))
+    assert "using 1 of this machine's 8 GPUs; pass --num_ranks 8" in capsys.readouterr().err
 
 
 def test_teams_follow_nodes_when_ranks_are_dealt_out_in_turn(train):
@@ -128,3 +155,14 @@ def test_two_torchrun_agents_restart_a_killed_rank_and_stop_on_a_signal(
     step = snapshot(run).position.step
     train(2, output_dir=tmp_path / "whole", steps_this_run=step, **options).succeeds()
     assert_same_run(run, tmp_path / "whole")
+
+
+@pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="needs root and iproute2")
+def test_gloo_takes_the_interface_that_reaches_the_store(base_options, run):
+    """In two network namespaces, where the host's name leads to loopback or nowhere."""
+    if subprocess.run(["unshare", "--net", "true"]).returncode:
+        pytest.skip("cannot make a network namespace")
+    link = sys.executable, ROOT / "benchmarks" / "link.py", "0"
+    argv = flags(**base_options | SWAP, output_dir=run, timeout=60)
+    subprocess.run([*link, sys.executable, "-m", "codistill", "train", *argv], check=True)
+    assert rows(run, 1)[-1]["distillation_loss"] > 0

@@ -122,3 +122,22 @@ def different_batches(rank, rows):
 @pytest.mark.parametrize("rows", [(2, 2), (2, 3)])
 def test_logit_mode_notices_different_batches(rows):
     assert all("needs the same batch" in text for text in on_ranks(2, different_batches, rows))
+
+
+def wrapped_later(rank):
+    """As transformers' Trainer and Lightning do, with a module of their own around the model."""
+    teams, model = codistill.split(2), nn.Linear(2, 2)
+    co, outer = codistill.Codistiller(model, teams), codistill.DiLoCo(model, teams)
+    wrapper, inputs = DDP(nn.Sequential(model)), torch.ones(1, 2)
+    for call in (lambda: co.loss(wrapper(inputs), inputs), co.step, outer.step):
+        with pytest.raises(ValueError, match=r"spans several teams.*Trainer"):
+            call()
+
+
+def test_a_frameworks_ddp_over_both_teams_is_refused():
+    on_ranks(2, wrapped_later)
+
+
+def test_a_shared_folder_is_not_a_url():
+    with pytest.raises(ValueError, match="not the URL s3://bucket"):
+        codistill.SharedFolder("s3://bucket", 0, 2)

@@ -81,15 +81,41 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     assert read(tmp_path / "a b.txt", content) == [lines]
 
 
+RUSSIAN = ["Вчера мы долго гуляли по старому городу.", "Потом пошёл дождь, и все вернулись домой."]
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r", "utf-16-le", "utf-16-be"])
+def test_russian_needs_no_flag_and_gets_one_notice(tmp_path, capsys, encoding):
+    assert read(tmp_path / "a.txt", "\n".join(RUSSIAN * 9).encode(encoding)) == [RUSSIAN * 9]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"a.txt is not UTF-8, so it is read as {encoding}" in line
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(tmp_path, encoding):
+    content = "Plain words.\n" * 80_000 + "The café’s door was shut."
+    assert read(tmp_path / "a.txt", content.encode(encoding))[0][-1] == "The café’s door was shut."
+
+
+def test_a_named_encoding_wins_and_bad_bytes_get_one_notice(tmp_path, capsys):
+    (path := tmp_path / "a.txt").write_bytes(RUSSIAN[0].encode() + b"\nOne \xff.\nTwo \xfe.")
+    sentences = list(filter(None, read_sentences(path, "sentences", "text", "utf-8")))
+    assert sentences == [RUSSIAN[0], "One \ufffd.", "Two \ufffd."]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "a.txt has bytes that do not decode as utf-8" in line
+
+
 @pytest.mark.parametrize(
     ("name", "content", "phrase"),
     [
         ("a.jsonl", '{"text": "Fine."}\n{"body": "x"}', "line 2: .*it has body.*--text_key"),
         ("a.jsonl", '{"text": "Fine."}\n{"text": ', "line 2: not JSON"),
+        ("a.jsonl", '{"text": "Fine."}\n' + "[" * 10**5, "line 2: nesting is too deep"),
+        ("a.jsonl", '{"text": "Fine.", "id": ' + "9" * 5000 + "}", "line 1: a number is too long"),
         ("a.txt.gz", gzip.compress(b"Cut short. " * 999)[:-9], "cannot read"),
         ("a.txt", bytes(range(256)) * 4, "is not text"),
     ],
-    ids=["key", "json", "gzip", "binary"],
+    ids=["key", "json", "deep", "long", "gzip", "binary"],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, phrase):
     with pytest.raises(InputError, match=phrase) as refusal:
