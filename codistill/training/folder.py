@@ -12,11 +12,10 @@ from codistill.storage import lock, write_json
 from codistill.training.metrics import metrics_files
 from codistill.training.options import TrainOptions
 from codistill.training.snapshots.cleanup import discard
-from codistill.training.snapshots.format import is_partial, snapshot_folders
+from codistill.training.snapshots.format import RUN_RECORD, UNFINISHED, is_partial, snapshot_folders
 from codistill.training.snapshots.resume import refuse_changes
 
 FORMAT_VERSION = 1
-_RECORD = "run.json"
 
 
 @contextmanager
@@ -39,9 +38,9 @@ def check_folder(options: TrainOptions, settings: dict[str, Any]) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--output_dir {folder} is a file; name a folder")
     used = [path for path in metrics_files(folder).values() if path.stat().st_size]
-    record = read_json(folder / _RECORD) if (folder / _RECORD).exists() else None
+    record = read_json(folder / RUN_RECORD) if (folder / RUN_RECORD).exists() else None
     if record is None or not isinstance(record.get("settings"), dict):
-        for path in (*used, *folder.glob(_RECORD), *snapshot_folders(folder).values()):
+        for path in (*used, *folder.glob(RUN_RECORD), *snapshot_folders(folder).values()):
             raise InputError(f"{path} belongs to another run; use a new --output_dir")
     elif used:
         refuse_changes(record["settings"], settings, options, folder)
@@ -52,7 +51,7 @@ def claim(options: TrainOptions, settings: dict[str, Any], step: int) -> None:
     folder = options.output_dir
     later = []
     for number, snapshot in snapshot_folders(folder).items():
-        if is_partial(snapshot):
+        if is_partial(snapshot) and (snapshot / UNFINISHED).exists():
             discard(snapshot)
         if number > step and snapshot.exists():
             later.append(snapshot)
@@ -66,4 +65,4 @@ def claim(options: TrainOptions, settings: dict[str, Any], step: int) -> None:
             snapshot.rename(aside / "snapshots" / snapshot.name)
         notice(f"moved the metrics and {len(later)} snapshot(s) later than step {step} to {aside}")
     record = {"format": FORMAT_VERSION, "settings": settings, "options": options.as_json()}
-    write_json(folder / _RECORD, record)
+    write_json(folder / RUN_RECORD, record | {"marks_unfinished": True})

@@ -223,4 +223,5 @@ class Monitor:
             while told < self._alive and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS / 4)
                 told = self._store.add("told", 0)
+        time.sleep(_POLL_SECONDS * (self.member.rank == 0))  # They may still be asking its store.
         os._exit(2)  # The main thread may be inside a collective that will never finish.

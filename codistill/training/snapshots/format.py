@@ -19,6 +19,7 @@ from codistill.files import read_json
 from codistill.storage import write_json
 
 FORMAT_VERSION = 1
+RUN_RECORD = "run.json"
 MARKER = "snapshot.json"
 UNFINISHED = ".unfinished"
 """In a folder that is being written or removed. It tells that from one that lost its marker."""
@@ -122,8 +123,15 @@ class Snapshot:
 
 def is_partial(folder: Path) -> bool:
     """Whether a job is writing or removing this snapshot, or was killed while it did."""
-    unfinished = (folder / UNFINISHED).exists() or any(folder.glob(".*.partial"))
-    return not (folder / MARKER).exists() and (unfinished or not any(folder.glob("*.safetensors")))
+    if (folder / MARKER).exists():
+        return False
+    if (folder / UNFINISHED).exists() or not any(folder.glob("*.safetensors")):
+        return True
+    # Runs from before that file was used can only be taken to have one partial snapshot.
+    run = folder.parent.parent
+    unmarked = [each for each in snapshot_folders(run).values() if not (each / MARKER).exists()]
+    record = run / RUN_RECORD
+    return unmarked == [folder] and record.exists() and "marks_unfinished" not in read_json(record)
 
 
 def part_name(team: int, kind: Kind) -> str:
