@@ -1,0 +1,19 @@
+"""A pretend CUDA device, on which a CPU build of torch takes the CUDA branches with real values.
+
+Tensors report `cuda:0` and follow CUDA's dispatch and autocast, but CPU kernels do their work.
+As on a GPU, mixing devices is an error, new memory holds rubbish, and a non-blocking copy to the
+host is complete only once the host has waited. Every such wait, a host sync, is reported.
+
+It cannot show NCCL, races between streams, CUDA's own kernels, Inductor, memory or speed. No
+collective counts as a sync, although Gloo does wait when ranks share a GPU.
+
+    shim.cpp   the device's memory, operators and streams
+    build.py   compiles the shim
+    server.py  forks processes that have the device
+    device.py  loads the shim and patches `torch.cuda`; only that server imports it
+    flash.py   stands in for flash attention
+    syncs.py   records host syncs
+    hooks.py   watches steps and plants bugs; only it knows codistill's internals
+
+The shim must be loaded before torch is, so this file imports nothing.
+"""

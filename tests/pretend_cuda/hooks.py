@@ -1,0 +1,46 @@
+"""What runs first in a rank: the watch on its steps, and bugs to plant."""
+
+import dataclasses
+import os
+
+import torch
+
+from codistill.bert.batch import Batch
+from codistill.training.trainer import Trainer
+from pretend_cuda import syncs
+
+
+def watch_steps(rank, share_gpu=False, bug=None):
+    # A fork server passes over a module that it cannot import.
+    assert torch.cuda.is_available(), "the fork server could not import pretend_cuda.device"
+    if share_gpu:
+        os.environ["PRETEND_CUDA_UUID"] = "GPU-shared"
+    if bug:
+        bug()
+    Trainer._step = syncs.recording()(Trainer._step)
+
+
+def leave_positions_on_the_host():
+    def to(self, device, inner=Batch.to):
+        return dataclasses.replace(inner(self, device), positions=self.positions)
+
+    Batch.to = to
+
+
+def widen_offsets():
+    def to(self, device, inner=Batch.to):
+        return inner(dataclasses.replace(self, offsets=self.offsets.long()), device)
+
+    Batch.to = to
+
+
+def read_the_loss():
+    def backward(loss, inner=torch.Tensor.backward):
+        loss.item()
+        inner(loss)
+
+    torch.Tensor.backward = backward
+
+
+def pin_nothing():
+    torch.Tensor.pin_memory = lambda tensor: tensor
