@@ -6,18 +6,31 @@ import os
 import torch
 
 from codistill.bert.batch import Batch
+from codistill.commands import main
 from codistill.training.trainer import Trainer
 from pretend_cuda import syncs
 
 
-def watch_steps(rank, share_gpu=False, bug=None):
-    # A fork server passes over a module that it cannot import.
+def _check_device():
+    """A fork server passes over a module that it cannot import."""
     assert torch.cuda.is_available(), "the fork server could not import pretend_cuda.device"
+
+
+def run_command(rank, argv):
+    _check_device()
+    main(argv)
+
+
+def watch_steps(rank, share_gpu=False, bug=None):
+    _check_device()
     if share_gpu:
         os.environ["PRETEND_CUDA_UUID"] = "GPU-shared"
     if bug:
         bug()
     Trainer._step = syncs.recording()(Trainer._step)
+
+
+# Planted bugs
 
 
 def leave_positions_on_the_host():
@@ -44,3 +57,7 @@ def read_the_loss():
 
 def pin_nothing():
     torch.Tensor.pin_memory = lambda tensor: tensor
+
+
+def save_without_waiting():
+    torch.accelerator.synchronize = lambda: None

@@ -11,6 +11,8 @@
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+#include <torch/custom_class.h>
 #include <torch/library.h>
 
 #include <cstring>
@@ -151,7 +153,8 @@ struct Hooks : CUDAHooksInterface {
 // The operators that allocate or cross devices
 
 Tensor device_empty(IntArrayRef sizes, std::optional<ScalarType> dtype, std::optional<Layout>,
-                    std::optional<Device>, std::optional<bool>, std::optional<MemoryFormat> format) {
+                    std::optional<Device>, std::optional<bool>,
+                    std::optional<MemoryFormat> format) {
   return at::detail::empty_generic(
       sizes, &device_allocator, kCudaKeys, c10::dtype_or_default(dtype), format);
 }
@@ -273,7 +276,33 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
-torch::CppFunction on_host() { return torch::CppFunction::makeFromBoxedFunction<&run_on_host>(); }
+// DDP reads an all-reduce's result from its future, which must therefore hold device tensors.
+struct DeviceWork : c10d::Work {
+  c10::intrusive_ptr<c10d::Work> on_host;
+  IValue tensors;
+
+  DeviceWork(c10::intrusive_ptr<c10d::Work> on_host, IValue tensors)
+      : on_host(on_host), tensors(tensors) {}
+
+  bool isCompleted() override { return on_host->isCompleted(); }
+  bool wait(std::chrono::milliseconds timeout) override { return on_host->wait(timeout); }
+  c10::intrusive_ptr<ivalue::Future> getFuture() override {
+    auto result = [tensors = tensors](ivalue::Future& done) {
+      done.value();  // This throws if the all-reduce failed.
+      return tensors;
+    };
+    return on_host->getFuture()->then(result, ListType::ofTensors());
+  }
+};
+
+void run_collective(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  run_on_host(op, stack);
+  if (op.schema().name() == "c10d::allreduce_") {
+    IValue &tensors = stack->end()[-2], &work = stack->back();
+    work = c10::intrusive_ptr<c10d::Work>(
+        c10::make_intrusive<DeviceWork>(work.toCustomClass<c10d::Work>(), tensors));
+  }
+}
 
 }  // namespace
 
@@ -283,7 +312,9 @@ namespace at {
 C10_REGISTER_CLASS(CUDAHooksRegistry, CUDAHooks, Hooks)
 }
 
-TORCH_LIBRARY_IMPL(_, CUDA, library) { library.fallback(on_host()); }
+TORCH_LIBRARY_IMPL(_, CUDA, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+}
 
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   SetAllocator(kCUDA, &device_allocator);
@@ -309,6 +340,6 @@ extern "C" void resize_storage(StorageImpl* storage, size_t bytes) { reallocate(
 
 // torch has CUDA kernels for its collectives, which would hand Gloo a device tensor.
 extern "C" void run_collective_on_host(const char* name) {
-  static torch::Library library(torch::Library::IMPL, "c10d", DispatchKey::CUDA, __FILE__, __LINE__);
-  library.impl(name, on_host());
+  static auto library = MAKE_TORCH_LIBRARY_IMPL(c10d, CUDA);
+  library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_collective>());
 }
