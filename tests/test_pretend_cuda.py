@@ -43,22 +43,15 @@ DDP_BUCKETS = Allowed(
 )
 WEIGHTS_OUT = Allowed(
     "encode",
-    ("copy to host", "synchronize"),
+    ("copy to host",),
     "Weights that travel in the background, or through a folder, leave from host memory.",
     most_in_a_step=1,
-)
-WEIGHTS_IN = Allowed(
-    "Peers.install",
-    ("copy to device",),
-    "Those weights arrive in host memory that is not pinned.",
 )
 GLOO_OUT = Allowed(
     "Link.start",
     ("copy to host",),
     "Ranks that share a GPU have no NCCL, and Gloo sends from the host only.",
 )
-GLOO_IN = Allowed("Transfer.wait", ("copy to device",), "Gloo also receives on the host only.")
-SWAPS_BY_HOST, LINK_BY_HOST = (WEIGHTS_OUT, WEIGHTS_IN), (GLOO_OUT, GLOO_IN)
 
 
 @dataclass(frozen=True)
@@ -106,19 +99,20 @@ MATRIX = {
     "tensor-parallel": Case(2, "modern", TP, (DDP_BUCKETS,)),
     # Two teams.
     "original-pull": Case(2, "exact", SWAP | PULL),
-    "overlap-pull": Case(2, "modern", EXACT_OVERLAP | PULL, SWAPS_BY_HOST),
+    "overlap-pull": Case(2, "modern", EXACT_OVERLAP | PULL, (WEIGHTS_OUT,)),
     "overlap-int8-diloco": Case(
-        2, "classic", OVERLAP | INT8 | DILOCO | BF16, SWAPS_BY_HOST, resume=True
+        2, "classic", OVERLAP | INT8 | DILOCO | BF16, (WEIGHTS_OUT,), resume=True
     ),
     "original-fsdp-bf16": Case(4, "classic", SWAP | FSDP | BF16, resume=True),
     "logit-dense-fp16": Case(2, "exact", LOGIT | FP16),
     "logit-topk-tensor-parallel": Case(4, "exact", TOP_K | TP, (DDP_BUCKETS,)),
     "logit-sampled": Case(2, "exact", SAMPLED),
     "diloco": Case(2, "exact", DILOCO),
-    "exchange-dir": Case(1, "exact", FOLDER, SWAPS_BY_HOST),
-    # Two teams on one GPU.
-    "shared-gpu-original": Case(2, "exact", SWAP, LINK_BY_HOST, share_gpu=True),
-    "shared-gpu-logit": Case(2, "exact", LOGIT, LINK_BY_HOST, share_gpu=True),
+    "exchange-dir": Case(1, "exact", FOLDER, (WEIGHTS_OUT,)),
+    # Ranks that share one GPU.
+    "shared-gpu-sharded": Case(2, "exact", TP | FSDP, share_gpu=True),
+    "shared-gpu-original": Case(2, "exact", SWAP, (GLOO_OUT,), share_gpu=True),
+    "shared-gpu-logit": Case(2, "exact", LOGIT, (GLOO_OUT,), share_gpu=True),
     # A teacher.
     "teacher-live-bf16": Case(1, "modern", TEACHER | BF16, resume=True),
     "teacher-ranks": Case(3, "exact", TEACHER | {"teacher_ranks": 2}),
@@ -258,7 +252,7 @@ def test_a_cache_made_on_the_device_teaches_as_the_cpus_does(
     [
         (hooks.leave_positions_on_the_host, "Expected all tensors to be on the same device"),
         (hooks.read_the_loss, r"step has 1 × read a value in .*, which is not allowed"),
-        (hooks.pin_nothing, r"send has \d+ × copy to device in .*, which is not allowed"),
+        (hooks.pin_nothing, r"Batch.to has \d+ × copy to device in .*, which is not allowed"),
         (hooks.widen_offsets, "flash attention needs int32 offsets"),
         (hooks.save_without_waiting, "is not finite at step 1, so no snapshot was written"),
     ],

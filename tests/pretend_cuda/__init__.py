@@ -4,8 +4,8 @@ Tensors report `cuda:0` and follow CUDA's dispatch and autocast, but CPU kernels
 As on a GPU, mixing devices is an error, new memory holds rubbish, and a non-blocking copy to the
 host is complete only once the host has waited. Every such wait, a host sync, is reported.
 
-It cannot show NCCL, races between streams, CUDA's own kernels, Inductor, memory or speed. No
-collective counts as a sync, although Gloo does wait when ranks share a GPU.
+It cannot show NCCL, races between streams, CUDA's own kernels, Inductor, memory or speed. Every
+collective works and none counts as a sync, though Gloo on a real GPU lacks some and waits in all.
 
     shim.cpp   the device's memory, operators and streams
     build.py   compiles the shim
@@ -13,7 +13,7 @@ collective counts as a sync, although Gloo does wait when ranks share a GPU.
     device.py  loads the shim and patches `torch.cuda`; only that server imports it
     flash.py   stands in for flash attention
     syncs.py   records host syncs
-    hooks.py   watches steps and plants bugs; only it knows codistill's internals
+    hooks.py   watches steps and plants bugs; only it imports codistill's internals
 
 The shim must be loaded before torch is, so this file imports nothing.
 """

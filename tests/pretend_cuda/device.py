@@ -26,7 +26,7 @@ def returning(value):
 def properties(device=None):
     """Each process sees one GPU. It is its own, unless $PRETEND_CUDA_UUID names a shared one."""
     uuid = os.environ.get("PRETEND_CUDA_UUID", f"GPU-{os.getpid()}")
-    return SimpleNamespace(uuid=uuid, major=8, minor=0)
+    return SimpleNamespace(uuid=uuid, major=8, minor=0, total_memory=80 << 30)
 
 
 def patch_runtime():

@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 _PREFIX = "host syncs: "
+# Functions that only copy. Their syncs count as their callers'.
+_HELPERS = {"send", "to_host"}
 # Each thread has its own, so a thread that saves or sends in the background may wait.
 _recorded = ContextVar("recorded", default=None)
 
@@ -28,6 +30,7 @@ def listener(kind):
             frame.f_code.co_qualname.partition(".<locals>")[0]
             for frame, _ in traceback.walk_stack(sys._getframe())
             if frame.f_globals.get("__name__", "").partition(".")[0] == "codistill"
+            and frame.f_code.co_qualname not in _HELPERS
         )
         recorded.append(Sync(next(functions, "outside codistill"), kind.decode()))
 
