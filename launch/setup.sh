@@ -3,19 +3,25 @@
 #
 #   . launch/setup.sh [EXTRA]
 #
-# VENV moves the environment from .venv, and PYTHON picks the interpreter.
+# The versions are those in constraints.txt. VENV moves the environment from .venv, and PYTHON
+# picks the interpreter.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${VENV:-$root/.venv}
-tested_torch=2.13.0
 
-install_torch() {
-    if [[ $(uname) == Linux ]] && ! nvidia-smi -L &>/dev/null && [[ ! -e /dev/kfd ]]; then
-        # Without a GPU, spare the gigabytes of CUDA. If pip's own sources lack the CPU build,
-        # uv knows where PyTorch publishes it.
-        pip install --quiet "torch==$tested_torch+cpu" 2>/dev/null && return
-        pip install --quiet uv && uv pip install --torch-backend=cpu "torch==$tested_torch" && return
+install_codistill() {
+    local lock=$root/constraints.txt project=$root${1:+[$1]} locked torch
+    locked=$(sed -n 's/^torch==\([^ ]*\).*/\1/p' "$lock")
+    pip show --quiet torch 2>/dev/null ||
+        "$root/launch/install_torch.sh" "$locked" --constraint "$lock" || return
+    torch=$(pip show torch | sed -n 's/^Version: //p')
+    if [[ ${torch%+cpu} != "$locked" || ,$1, == *,tf,* ]]; then
+        echo "not using $lock, which is for torch $locked without TensorFlow"
+        pip install --quiet --editable "$project"
+    else
+        # An isolated build would take the newest setuptools, whatever the lock says.
+        pip install --quiet --constraint "$lock" setuptools &&
+            pip install --quiet --constraint "$lock" --no-build-isolation --editable "$project"
     fi
-    pip install --quiet "torch==$tested_torch"
 }
 
 if [[ ! -f $venv/bin/activate ]]; then
@@ -27,10 +33,9 @@ fi
 . "$venv/bin/activate"
 
 stamp=$venv/.installed-${1:-base}
-wanted="$root $(cksum <"$root/pyproject.toml")"
+wanted="$root $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
 if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
     echo "installing into $venv"
-    pip show --quiet torch 2>/dev/null || install_torch
-    pip install --quiet --editable "$root${1:+[$1]}"
+    install_codistill "${1:-}" || return
     echo "$wanted" >"$stamp"
 fi
