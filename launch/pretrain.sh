@@ -4,7 +4,7 @@
 #   launch/pretrain.sh DATA OUTPUT --recipe RECIPE [flags for both phases]
 #
 # LAUNCHER starts the ranks, for example "mpiexec -n 16 python". By default codistill starts
-# one process for each team on this machine.
+# one process for each team on this machine. On a stop signal the ranks save, and the status is 143.
 set -euo pipefail
 data=${1:?usage: launch/pretrain.sh DATA OUTPUT --recipe RECIPE [flags]}
 output=${2:?usage: launch/pretrain.sh DATA OUTPUT --recipe RECIPE [flags]}
@@ -12,19 +12,34 @@ shift 2
 read -rd "" -a launcher <<<"${LAUNCHER:-python}" || true
 train=("${launcher[@]}" -m codistill train --output_dir "$output" "$@")
 
-# A shell does not pass signals to its child, and the ranks must hear of one to save.
-for signal in TERM INT USR1; do
-    # shellcheck disable=SC2064
-    trap "stopped=1; kill -${signal/INT/TERM} \$!" "$signal"
-done
+# The ranks must hear of a signal to save. Launchers pass on USR1 and then wait, whereas on TERM
+# srun kills the ranks at once, and Open MPI after a second. torchrun must be told to pass it on.
+export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
+forwarded=USR1
+if [[ ${launcher[*]} == *--signals?to?handle* && ${launcher[*]} != *SIGUSR1* ]]; then
+    forwarded=TERM
+fi
+
+child="" stopped=""
+stop() {
+    stopped=1
+    [[ -z $child ]] || kill -"$forwarded" "$child" 2>/dev/null || true
+}
+trap stop TERM INT HUP QUIT USR1
+
 phase() {
-    stopped=
-    "${train[@]}" "$@" &
-    wait $! || [[ $stopped ]] || exit
-    if [[ $stopped ]]; then
-        while kill -0 $! 2>/dev/null; do wait $! || true; done
-        exit 143
-    fi
+    local status=0
+    [[ -z $stopped ]] || exit 143
+    set -m # In a process group of its own, the launcher does not hear Ctrl-C before we do.
+    "${train[@]}" "$@" </dev/null &
+    set +m
+    child=$!
+    [[ -z $stopped ]] || stop
+    wait "$child" || status=$?
+    while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done # A signal ends `wait`.
+    child=""
+    [[ -z $stopped ]] || exit 143
+    return "$status"
 }
 phase --input_file "$data/phase1"
 phase --input_file "$data/phase2" --phase2

@@ -6,19 +6,41 @@
 #       launch/slurm.sh DATA OUTPUT --recipe RECIPE [flags]
 #
 # Two minutes before the time limit the ranks save, and the job puts itself back in the queue.
+# Flags of sbatch override the lines below. A rank needs CPUs for its loader's workers too.
 #SBATCH --job-name=codistill
+#SBATCH --cpus-per-task=4
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@120
 set -euo pipefail
-export LAUNCHER="srun --kill-on-bad-exit python"
+output=${2:?usage: sbatch launch/slurm.sh DATA OUTPUT --recipe RECIPE [flags]}
+# In Slurm 22.05, srun does not inherit the job's --cpus-per-task.
+export LAUNCHER="srun --kill-on-bad-exit --cpus-per-task=${SLURM_CPUS_PER_TASK:-1} python"
 
-trap 'out_of_time=1; kill -USR1 $!' USR1
-trap : TERM # Slurm sends this to the ranks itself. Stay until they have saved.
-out_of_time="" status=0
+child="" stopped="" out_of_time=""
+stop() {
+    stopped=1
+    [[ -z $child ]] || kill -USR1 "$child" 2>/dev/null || true
+}
+trap stop TERM
+trap 'out_of_time=1; stop' USR1
+
+snapshots() { compgen -G "$output/snapshots/*/snapshot.json" | sort || true; }
+before=$(snapshots) status=0
 "$SLURM_SUBMIT_DIR/launch/pretrain.sh" "$@" &
-while kill -0 $! 2>/dev/null; do wait $! && status=0 || status=$?; done
+child=$!
+[[ -z $stopped ]] || stop
+wait "$child" || status=$?
+while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done # A signal ends `wait`.
+
 if [[ $out_of_time ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    # scontrol would revive a job that was cancelled while it saved.
+    state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format="%T %r")
+    if [[ $(snapshots) == "$before" ]]; then
+        echo "The job saved no snapshot, so it is not requeued. It may need a longer --time." >&2
+    elif [[ $state == RUNNING* || $state == *TimeLimit ]]; then
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
 fi
+[[ -z $stopped ]] || exit 143
 exit "$status"
