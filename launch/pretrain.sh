@@ -15,28 +15,35 @@ train=("${launcher[@]}" -m codistill train --output_dir "$output" "$@")
 # The ranks must hear of a signal to save. Launchers pass on USR1 and then wait, whereas on TERM
 # srun kills the ranks at once, and Open MPI after a second. torchrun must be told to pass it on.
 export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
-forwarded=USR1
+forwarded=USR1 repeat=""
 if [[ ${launcher[*]} == *--signals?to?handle* && ${launcher[*]} != *SIGUSR1* ]]; then
     forwarded=TERM
 fi
+# srun and mpiexec drop a signal that comes before their ranks exist, so they get it again.
+# torchrun must not: after a third signal it no longer waits for its ranks.
+if [[ ${launcher[*]} =~ srun|mpiexec|mpirun && ! ${launcher[*]} =~ torch(run|\.distributed) ]]; then
+    repeat=1
+fi
 
 child="" stopped=""
-stop() {
-    stopped=1
+forward() {
     [[ -z $child ]] || kill -"$forwarded" "$child" 2>/dev/null || true
+    SECONDS=0
 }
-trap stop TERM INT HUP QUIT USR1
+trap '[[ $stopped ]] || { stopped=1; forward; }' TERM INT HUP QUIT USR1
 
 phase() {
     local status=0
     [[ -z $stopped ]] || exit 143
-    set -m # In a process group of its own, the launcher does not hear Ctrl-C before we do.
+    set -m # In a process group of its own, the launcher does not hear Ctrl-C itself.
     "${train[@]}" "$@" </dev/null &
     set +m
     child=$!
-    [[ -z $stopped ]] || stop
-    wait "$child" || status=$?
-    while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done # A signal ends `wait`.
+    if [[ $stopped ]]; then forward; else wait "$child" || status=$?; fi # A signal ends `wait`.
+    while kill -0 "$child" 2>/dev/null; do
+        if [[ $repeat ]] && ((SECONDS > 15)); then forward; fi
+        sleep 0.2 || true
+    done
     child=""
     [[ -z $stopped ]] || exit 143
     return "$status"

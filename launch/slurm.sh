@@ -33,13 +33,16 @@ child=$!
 wait "$child" || status=$?
 while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done # A signal ends `wait`.
 
-if [[ $out_of_time ]]; then
-    # scontrol would revive a job that was cancelled while it saved.
-    state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format="%T %r")
-    if [[ $(snapshots) == "$before" ]]; then
-        echo "The job saved no snapshot, so it is not requeued. It may need a longer --time." >&2
-    elif [[ $state == RUNNING* || $state == *TimeLimit ]]; then
+# scontrol would revive a job that was cancelled while it saved, so the job's state decides.
+job=$(scontrol show job "$SLURM_JOB_ID") || true
+if [[ $job == *JobState=RUNNING* && $job == *PreemptTime=[0-9]* ]]; then
+    # In a grace time only the ranks are signalled, and Slurm does not requeue a job that ends.
+    scontrol requeue "$SLURM_JOB_ID"
+elif [[ $out_of_time && $job =~ JobState=RUNNING|Reason=TimeLimit ]]; then
+    if [[ $(snapshots) != "$before" ]]; then
         scontrol requeue "$SLURM_JOB_ID"
+    else
+        echo "The job saved no snapshot, so it is not requeued. It may need a longer --time." >&2
     fi
 fi
 [[ -z $stopped ]] || exit 143

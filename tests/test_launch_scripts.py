@@ -1,6 +1,7 @@
 """The scripts in launch/ under real launchers and signals, through the command line alone.
 
 The Slurm tests submit jobs, so they run only if CODISTILL_TEST_SLURM names a partition to use.
+Preemption also needs CODISTILL_TEST_PREEMPTOR: a partition on the same node that preempts it.
 """
 
 import json
@@ -18,6 +19,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PARTITION = os.environ.get("CODISTILL_TEST_SLURM")
+PREEMPTOR = os.environ.get("CODISTILL_TEST_PREEMPTOR")
 ENVIRONMENT = {
     "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
     "OMP_NUM_THREADS": "1",
@@ -116,15 +118,21 @@ def slow_saver(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(python.parent), prepend=os.pathsep)
 
 
+def as_from_a_terminal():
+    """Under nohup or in the background, pytest would pass on signals that no shell can trap."""
+    os.setsid()
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @pytest.fixture
 def pretrain():
-    """Start launch/pretrain.sh in a process group of its own, as a terminal does."""
     jobs = []
 
     def start(launcher, *arguments):
         command = [ROOT / "launch" / "pretrain.sh", *arguments]
         env = os.environ | {"LAUNCHER": launcher}
-        jobs.append(subprocess.Popen(command, env=env, start_new_session=True))
+        jobs.append(subprocess.Popen(command, env=env, preexec_fn=as_from_a_terminal))
         return jobs[-1]
 
     yield start
@@ -151,7 +159,9 @@ def pretrain():
 def test_sigterm_saves_under_every_launcher(pretrain, training, run, launcher):
     job = pretrain(launcher, *training)
     until(lambda: steps(run) or job.poll() is not None)
-    job.terminate()
+    for _ in range(4):  # torchrun would abandon its ranks if it heard all of these.
+        job.terminate()
+        time.sleep(0.02)
     assert job.wait(60) == 143
     assert_saved_last_step(run)
 
@@ -185,6 +195,17 @@ def test_a_signal_before_the_ranks_have_handlers_ends_the_job(pretrain, training
     job.terminate()
     assert job.wait(60) == 143
     assert not psutil.wait_procs(processes, timeout=30)[1] and not steps(run)
+
+
+def test_a_signal_that_the_launcher_drops_is_sent_again(pretrain, tmp_path):
+    launcher = tmp_path / "srun"
+    launcher.write_text(
+        f"trap 'trap exit USR1' USR1; touch {tmp_path / 'started'}; while :; do sleep 0.1; done"
+    )
+    job = pretrain(f"bash {launcher}", "data", "run")
+    until((tmp_path / "started").exists)
+    job.terminate()
+    assert job.wait(60) == 143
 
 
 def test_a_signal_between_the_phases_is_not_lost(pretrain, run, tmp_path, monkeypatch):
@@ -246,6 +267,7 @@ def test_slurm_saves_at_the_time_limit_resumes_and_saves_on_scancel(sbatch, trai
     assert_saved_last_step(run)
     reached = steps(run)[-1]
 
+    time.sleep(2)  # Slurm refuses to start a job in the second in which it was requeued.
     call("scontrol", "update", f"JobId={job.id}", "StartTime=now")
     until(lambda: steps(run)[-1:] > [reached])
     call("scancel", job.id)
@@ -265,6 +287,16 @@ def test_a_cancelled_job_saves_and_is_not_requeued(sbatch, slow_saver, run, warn
     call("scancel", job.id)
     assert job.outcome() == ("CANCELLED", 0)
     assert len(saved(run)) == 2
+
+
+@needs_slurm
+@pytest.mark.skipif(not PREEMPTOR, reason="no partition in CODISTILL_TEST_PREEMPTOR")
+def test_a_preempted_job_saves_and_is_requeued(sbatch, training, run):
+    job = sbatch(*training)
+    until(lambda: steps(run))
+    call("srun", f"--partition={PREEMPTOR}", f"--nodelist={job['NodeList']}", "--exclusive", "true")
+    assert job.outcome() == ("PENDING", 1)
+    assert_saved_last_step(run)
 
 
 @needs_slurm
