@@ -2,7 +2,7 @@
 
 import sys
 
-from codistill.commands import main
+from codistill.cli import main
 
 if __name__ == "__main__":
     main(["train", *sys.argv[1:]])

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from limit import products_alone
 from torch import Tensor
-from work import RATE, Work, learner_for
+from work import RATE, Work, train_module_for
 
-from codistill.bert.batch import Batch
-from codistill.bert.config import ModernConfig
 from codistill.data.rows import Rows
-from codistill.host import reuse_freed_memory
-from codistill.training.precision import DTYPES, autocast
+from codistill.models.batch import Batch
+from codistill.models.config import ModernConfig
+from codistill.optim.precision import DTYPES, autocast
+from codistill.trainer.train_module import StepBatch
+from codistill.utils.host import reuse_freed_memory
 
 Step = Callable[[Rows], None]
 
@@ -30,10 +31,10 @@ def ours(setting: Setting, device: torch.device, compile: bool = False) -> Step:
     """The trainer's own step, with clipping. Codistilling, it needs a second rank to swap with."""
     mode = "original" if setting.codistilling else "none"
     flags = {"online_distillation": mode, "distillation_steps": 1 << 30, "compile": compile}
-    learner = learner_for(setting.work, setting.precision, device, **flags)
+    train_module = train_module_for(setting.work, setting.precision, device, **flags)
 
     def step(rows: Rows) -> None:
-        learner.step([Batch.pack(*rows).to(device)], RATE)
+        train_module.step(StepBatch([Batch.pack(*rows).to(device)]), RATE)
 
     return step
 

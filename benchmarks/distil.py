@@ -16,12 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
-from codistill.bert.pretrained import download
+from codistill.checkpoint.huggingface import download
 from codistill.data.hdf5 import Limits, append_rows
 from codistill.data.rows import concatenate
 from codistill.data.shards import Reader, find_shards
-from codistill.host import available_cores
-from codistill.storage import atomic
+from codistill.utils.host import available_cores
+from codistill.utils.storage import atomic
 
 TEACHER = "google-bert/bert-base-uncased"
 

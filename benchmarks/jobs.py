@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from codistill.commands import main
+from codistill.cli import main
 
 
 def sample_shards(folder: Path, length: int) -> Path:

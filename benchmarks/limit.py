@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from codistill.bert.config import BertConfig, ModernConfig
 from codistill.data.rows import Rows
-from codistill.products import matmul, product
+from codistill.models.config import BertConfig, ModernConfig
+from codistill.utils.cpu_matmul import matmul, product
 
 
 def linears(config: BertConfig, tokens: int, masked: int, rows: int) -> Iterator[tuple[int, ...]]:

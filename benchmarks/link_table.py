@@ -3,11 +3,11 @@
 from itertools import product
 from pathlib import Path
 
-from codistill.bert.config import read_config
-from codistill.bert.model import skeleton
-from codistill.exchange.payloads import default_tokens, row_bytes
-from codistill.exchange.wire import encoded_size
-from codistill.recipes import find_preset
+from codistill.comm.codec import encoded_size
+from codistill.comm.payloads import default_tokens, row_bytes
+from codistill.models.build import build_meta_model
+from codistill.models.config import read_config
+from codistill.utils.presets import find_preset
 
 VOCABULARY, BATCH, MASKED, PERIOD = 30522, 64, 19, 50
 SEQUENCES_A_SECOND = {"base": 1800, "large": 580}
@@ -16,7 +16,7 @@ GPUS = (8, 64, 1024)
 
 def speeds(name: str, gigabits: int) -> dict[str, float]:
     """Steps a second, as a share of one team's with no link."""
-    model = skeleton(read_config(find_preset(Path(name), ".json", "model"), VOCABULARY))
+    model = build_meta_model(read_config(find_preset(Path(name), ".json", "model"), VOCABULARY))
     rate = gigabits * 1e9 / 8 * BATCH / SEQUENCES_A_SECOND[name]  # Bytes in one step's compute.
     fp32, bf16 = encoded_size(model, "fp32") / rate, encoded_size(model, "bf16") / rate
     with_peer = 4 / 3

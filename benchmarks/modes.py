@@ -10,10 +10,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from throughput import GPU_WORKS, WARM_UP, WORKS, spread
-from work import RATE, learner_for
+from work import RATE, train_module_for
 
-from codistill.bert.batch import Batch
-from codistill.teams import accelerator
+from codistill.distributed.teams import accelerator
+from codistill.models.batch import Batch
+from codistill.trainer.train_module import StepBatch
 
 MODES: dict[str, dict[str, Any]] = {
     "none": {"num_teams": 2},
@@ -33,14 +34,16 @@ def main() -> None:
     dist.init_process_group("gloo")
     work, device = (WORKS | GPU_WORKS)[options.work], accelerator()
     work = work._replace(batch_size=options.batch_size or work.batch_size)
-    learners = {m: learner_for(work, options.precision, device, **MODES[m]) for m in MODES}
+    train_modules = {
+        m: train_module_for(work, options.precision, device, **MODES[m]) for m in MODES
+    }
     ratios: dict[str, list[float]] = {mode: [] for mode in MODES}
     for seed in range(WARM_UP + options.steps):
         batch, seconds = Batch.pack(*work.rows(seed)).to(device), {}
-        for mode, learner in learners.items():
+        for mode, train_module in train_modules.items():
             dist.barrier()
             start = time.perf_counter()
-            learner.step([batch], RATE).losses.cpu()
+            train_module.step(StepBatch([batch]), RATE).losses.cpu()
             dist.all_reduce(torch.zeros(1))  # A step is over when the slower team's is.
             seconds[mode] = time.perf_counter() - start
             ratios[mode].append(seconds[mode] / seconds["none"])

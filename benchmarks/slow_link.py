@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from link import launch, limit
-from work import RATE, Work, learner_for
+from work import RATE, Work, train_module_for
 
-from codistill.bert.batch import Batch
+from codistill.models.batch import Batch
+from codistill.trainer.train_module import StepBatch
 
 WORK = Work("tiny", batch_size=16, length=64, padding=0)
 PERIOD = 50
@@ -55,7 +56,8 @@ class Turn(NamedTuple):
 
 class Contestant:
     def __init__(self, method: Method) -> None:
-        self.learner = learner_for(WORK, "fp32", torch.device("cpu"), **method.flags)
+        self.train_module = train_module_for(WORK, "fp32", torch.device("cpu"), **method.flags)
+        self.overlaps = method.flags.get("online_distillation") == "overlap"
         self.batches = (Batch.pack(*WORK.rows(seed)) for seed in count())
         self.upcoming = next(self.batches)
         # Past the first swap's landing, so that every later one leaves and lands within a turn.
@@ -66,7 +68,8 @@ class Contestant:
         logged, counted, start = 0.0, transmitted(), time.perf_counter()
         for _ in range(steps):
             batch, self.upcoming = self.upcoming, next(self.batches)
-            logged += self.learner.step([batch], RATE, self.upcoming).bytes_sent.item()
+            ahead = self.upcoming if self.overlaps else None
+            logged += self.train_module.step(StepBatch([batch], (), ahead), RATE).bytes_sent.item()
         dist.barrier()
         totals = time.perf_counter() - start, logged, transmitted() - counted
         return Turn(*(total / steps for total in totals))

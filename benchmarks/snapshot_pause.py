@@ -15,9 +15,9 @@ from pathlib import Path
 
 from jobs import sample_shards
 
-from codistill.commands import main as codistill
-from codistill.training.job.environment import launched
-from codistill.training.trainer import Trainer
+from codistill.cli import main as codistill
+from codistill.distributed.environment import launched
+from codistill.trainer.loop import Trainer
 
 
 def timed_rank() -> None:

@@ -19,8 +19,8 @@ from pathlib import Path
 import torch
 from jobs import sample_shards, torchrun, training_rows
 
-from codistill.training.snapshots.format import KINDS, Snapshot
-from codistill.training.snapshots.search import candidates
+from codistill.checkpoint.search import candidates
+from codistill.checkpoint.snapshot import KINDS, Snapshot
 
 STEPS_A_KILL = 8
 CLOCKS = ("meter.elapsed", "meter.seconds.")

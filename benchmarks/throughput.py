@@ -20,7 +20,7 @@ import torch.distributed as dist
 from contestants import CONTESTANTS, Setting
 from work import Work
 
-from codistill.teams import accelerator
+from codistill.distributed.teams import accelerator
 
 WORKS = {
     "mini-128": Work("mini", batch_size=32, length=128, padding=0),

@@ -8,15 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from codistill.bert.base import Bert
-from codistill.bert.batch import Batch
+from codistill.checkpoint.loading import open_model
+from codistill.comm import codec
+from codistill.comm.payloads import default_tokens
 from codistill.data.shards import find_shards
-from codistill.exchange import wire
-from codistill.exchange.payloads import default_tokens
+from codistill.eval.held_out import held_out_rows
 from codistill.losses import dense
-from codistill.training.evaluation import held_out_rows
-from codistill.training.models import limits_of
-from codistill.training.saved import open_model
+from codistill.models.base import Bert
+from codistill.models.batch import Batch
+from codistill.models.config import limits_of
 
 
 @torch.no_grad()
@@ -40,9 +40,9 @@ def main() -> None:
     print("| Format | MB | KL from fp32 | Same best guess | Masked-LM loss |\n" + "|---" * 5 + "|")
     peer = copy.deepcopy(model)
     for format in ("fp32", "bf16", "int8"):
-        payload = wire.encode(model, format, torch.device("cpu"))
+        payload = codec.encode(model, format, torch.device("cpu"))
         assert payload is not None
-        wire.decode(payload, peer, format)
+        codec.decode(payload, peer, format)
         theirs = predict(peer, batches)
         kl = F.kl_div(theirs, exact, log_target=True, reduction="batchmean")
         same = (theirs.argmax(1) == exact.argmax(1)).float().mean()

@@ -7,16 +7,17 @@ import numpy as np
 import torch
 
 import codistill
-from codistill.bert.config import BertConfig, read_config
-from codistill.bert.model import build_model
+from codistill.config import TrainConfig
 from codistill.data.rows import Rows
-from codistill.recipes import find_preset
-from codistill.training.layout import Layout
-from codistill.training.learner import Learner
-from codistill.training.models import Models
-from codistill.training.options import TrainOptions
-from codistill.training.partners import Partners
-from codistill.training.tuning import tune
+from codistill.distributed.runtime import configure_runtime
+from codistill.models.build import build_model
+from codistill.models.config import BertConfig, read_config
+from codistill.trainer.builders import build_train_module
+from codistill.trainer.models import TeamModels
+from codistill.trainer.parallelize import ParallelDims
+from codistill.trainer.train_module import TrainModule
+from codistill.utils.options import build
+from codistill.utils.presets import find_preset
 
 RATE, VOCABULARY = 1e-4, 30522
 
@@ -48,9 +49,11 @@ class Work(NamedTuple):
         return Rows(tokens, segments, lengths, labels, rng.integers(0, 2, size))
 
 
-def learner_for(work: Work, precision: str, device: torch.device, **flags: Any) -> Learner:
-    options = TrainOptions(input_file="", output_dir=Path(), optimizer="adam", **flags)
-    tune(options, device)
-    layout = Layout(codistill.split(options.team_count), device, compiled=options.compile)
-    partners = Partners(options, Models([work.config] * options.team_count, None))
-    return Learner(build_model(work.config), layout, options, precision, partners)
+def train_module_for(work: Work, precision: str, device: torch.device, **flags: Any) -> TrainModule:
+    config = build(
+        TrainConfig, {"input_file": "", "output_dir": Path(), "optimizer": "adam"} | flags
+    )
+    configure_runtime(config.runtime, device)
+    dims = ParallelDims(codistill.split(config.num_teams), device, compiled=config.runtime.compile)
+    models = TeamModels([work.config] * config.num_teams, None)
+    return build_train_module(build_model(work.config), config, models, dims, precision)

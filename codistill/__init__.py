@@ -4,38 +4,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from codistill.collectives import flat_dist_call
-    from codistill.diloco import DiLoCo
-    from codistill.exchange import Codistiller, SharedFolder
-    from codistill.losses import fused_kd_loss, kd_loss
-    from codistill.teams import Teams, split
-
-__version__ = "0.1.0"
-__all__ = [
-    "Codistiller",
-    "DiLoCo",
-    "SharedFolder",
-    "Teams",
-    "flat_dist_call",
-    "fused_kd_loss",
-    "kd_loss",
-    "split",
-]
+    from codistill.distill.codistiller import Codistiller as Codistiller
+    from codistill.distill.folder import SharedFolder as SharedFolder
+    from codistill.distributed.collectives import flat_dist_call as flat_dist_call
+    from codistill.distributed.teams import Teams as Teams
+    from codistill.distributed.teams import split as split
+    from codistill.losses import fused_kd_loss as fused_kd_loss
+    from codistill.losses import kd_loss as kd_loss
+    from codistill.sync.diloco import DiLoCo as DiLoCo
 
 _HOMES = {
-    "Codistiller": "exchange",
-    "DiLoCo": "diloco",
-    "SharedFolder": "exchange",
-    "Teams": "teams",
-    "flat_dist_call": "collectives",
+    "Codistiller": "distill.codistiller",
+    "DiLoCo": "sync.diloco",
+    "SharedFolder": "distill.folder",
+    "Teams": "distributed.teams",
+    "flat_dist_call": "distributed.collectives",
     "fused_kd_loss": "losses",
     "kd_loss": "losses",
-    "split": "teams",
+    "split": "distributed.teams",
 }
+__all__ = list(_HOMES)
+__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `codistill prepare` and its workers never load torch.
+    # Imported on first use, so that `--help`, `prepare` and its workers never load torch.
     if name not in _HOMES:
         raise AttributeError(f"module 'codistill' has no attribute {name!r}")
     return getattr(import_module(f"codistill.{_HOMES[name]}"), name)

@@ -1,4 +1,4 @@
-from codistill.commands import main
+from codistill.cli import main
 
 if __name__ == "__main__":
     main()

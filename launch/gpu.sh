@@ -38,7 +38,7 @@ stage() { # NAME MOST_SECONDS COMMAND...
 }
 tests=(env OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 python -m pytest -v --tb=short -n $(($(nproc) / 3 + 1)))
 
-stage kernels 240 "${tests[@]}" tests/test_gpu.py
+stage kernels 240 "${tests[@]}" tests/distributed/test_gpu.py
 stage speed 240 python benchmarks/throughput.py --work large-128 --mode none "$@"
 stage more-speed 570 python benchmarks/throughput.py "$@"
 exit $failed

@@ -8,7 +8,7 @@ import pytest
 from harness import ROOT, flags, start_training
 from hypothesis import settings
 
-from codistill.commands import main
+from codistill.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -133,8 +133,8 @@ def corpus():
 @pytest.fixture(scope="session")
 def hub():
     """Fetch a model from Hugging Face, or skip the test where that is not possible."""
-    from codistill.bert.pretrained import download
-    from codistill.errors import InputError
+    from codistill.checkpoint.huggingface import download
+    from codistill.utils.errors import InputError
 
     def fetch(name):
         try:

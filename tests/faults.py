@@ -8,11 +8,11 @@ import time
 
 import torch
 
-from codistill.teams import accelerator
-from codistill.training.learner import Learner
-from codistill.training.snapshots import writer
-from codistill.training.snapshots.format import Snapshot
-from codistill.training.trainer import Trainer
+from codistill.checkpoint import writer
+from codistill.checkpoint.snapshot import Snapshot
+from codistill.distributed.teams import accelerator
+from codistill.trainer.loop import Trainer
+from codistill.trainer.train_module import TrainModule
 
 
 def die():
@@ -40,7 +40,7 @@ def before_step(step, victim, action, rank):
     """Run `action` as `step` begins, once the snapshots before it are on the disk."""
 
     def patched(self, rate, inner=Trainer._step):
-        if self.at.step + 1 == step:
+        if self.state.step + 1 == step:
             if self.writer:
                 self.writer.wait()
             if rank == victim:
@@ -94,17 +94,17 @@ def die_before_commit(step, rank):
 def poison(steps, victim, rank):
     """Make the victim's outputs, and so its loss, NaN in these steps."""
 
-    def patched(self, *arguments, inner=Learner.step):
+    def patched(self, *arguments, inner=TrainModule.step):
         hook = self.model.mlm.norm.register_forward_hook(
             lambda _, __, output: output * (float("nan") if now else 1)
         )
-        now = rank == victim and self.co._steps + 1 in steps
+        now = rank == victim and self.codistiller._steps + 1 in steps
         try:
             return inner(self, *arguments)
         finally:
             hook.remove()
 
-    Learner.step = patched
+    TrainModule.step = patched
 
 
 def own_flags(by_rank, rank):

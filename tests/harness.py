@@ -11,16 +11,20 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
-from codistill.commands import main
-from codistill.training.snapshots.format import Snapshot
-from codistill.training.snapshots.search import candidates
+from codistill.checkpoint.search import candidates
+from codistill.checkpoint.snapshot import Snapshot
+from codistill.cli import main
+from codistill.utils.options import values
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["codistill.commands.train", "torch._dynamo", "pytest"])
+CONTEXT.set_forkserver_preload(
+    ["codistill.cli.train", "codistill.trainer.launch", "torch._dynamo", "pytest"]
+)
 PATIENCE = 90
 ROOT = Path(__file__).parents[1]
 
@@ -127,6 +131,11 @@ def flags(**options):
         if value is not None and value is not False:
             words += [f"--{name}"] if value is True else [f"--{name}={value}"]
     return words
+
+
+def flat(config):
+    """A config's values as attributes, under their flags' names."""
+    return SimpleNamespace(**values(config))
 
 
 def _train(rank, argv, hook):

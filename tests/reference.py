@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from codistill.bert.names import to_transformers
+from codistill.checkpoint.names import to_transformers
 
 
 def transformers_model(config, weights):

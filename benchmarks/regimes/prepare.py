@@ -5,7 +5,7 @@ import random
 from itertools import islice
 from pathlib import Path
 
-from codistill import commands
+from codistill import cli
 from codistill.data.text import find_text_files, read_sentences
 
 SENTENCES_IN_A_PASSAGE, HELD_OUT_PASSAGES, SCARCE_PASSAGES = 20, 100, 20
@@ -41,7 +41,7 @@ def main() -> None:
         (text := output / f"{name}.txt").write_text("\n\n".join(map("\n".join, passages)), "utf-8")
         copies = {"plentiful": 2, "scarce": 24}.get(name, 1)
         flags = f"--output_dir={output / name}", f"--dupe_factor={copies}", vocabulary
-        commands.main(["prepare", str(text), *flags, *COMMON.split()])
+        cli.main(["prepare", str(text), *flags, *COMMON.split()])
         vocabulary = f"--vocab_file={output / 'plentiful' / 'vocab.txt'}"
 
 

@@ -10,15 +10,15 @@ from random import Random
 
 import numpy as np
 
+from codistill.data.config import PrepareConfig
 from codistill.data.hdf5 import append_rows
 from codistill.data.masking import Masker
-from codistill.data.options import PrepareOptions
 from codistill.data.pairs import Pair, Span, make_pairs
 from codistill.data.rows import Rows
 from codistill.data.spool import partition, read_spool
 from codistill.data.vocabulary import Vocabulary
 from codistill.data.words import WordCache
-from codistill.seeds import derive_seed
+from codistill.utils.seeds import derive_seed
 
 PIECE_BYTES = 1 << 20
 """Text in memory at a time. Random second segments come from within a piece."""
@@ -50,7 +50,7 @@ def without(spans: Sequence[Span], banned: set[int]) -> Iterator[Span]:
 
 @dataclass(frozen=True)
 class ShardMaker:
-    options: PrepareOptions
+    config: PrepareConfig
     vocabulary: Vocabulary
     spool: Path
 
@@ -69,7 +69,7 @@ class ShardMaker:
         Returns the number of rows, and which of the `held_out` fingerprints turned up.
         """
         rows, shared = 0, set[int]()
-        copies = self.options.dupe_factor
+        copies = self.config.dupe_factor
         for number, piece in enumerate(partition(entries, PIECE_BYTES)):
             spans = self.tokenise(piece)
             shared.update(np.intersect1d(held_out, np.fromiter(fingerprints(spans), int)).tolist())
@@ -79,25 +79,25 @@ class ShardMaker:
 
     def write(self, spans: Sequence[Span], name: str, piece: int = 0) -> int:
         """Add pairs made from `spans` to the shard called `name`, and return how many."""
-        options = self.options
-        seed = derive_seed(options.seed, name, piece)
+        config = self.config
+        seed = derive_seed(config.seed, name, piece)
         rng = Random(seed)
-        room = options.max_seq_length - 3  # for [CLS] and two [SEP]
+        room = config.max_seq_length - 3  # for [CLS] and two [SEP]
         spans = [span._replace(sentences=list(_cut(span.sentences, room))) for span in spans]
-        pairs = list(make_pairs(spans, room, options.short_seq_prob, rng))
+        pairs = list(make_pairs(spans, room, config.short_seq_prob, rng))
         if pairs:
             rng.shuffle(pairs)
             rows = self._rows(pairs)
-            slots = options.predictions_per_seq
-            counts = np.clip(np.rint(rows.lengths * options.masked_lm_prob), 1, slots).astype(int)
-            masker = _masker(self.vocabulary, options.whole_word_masking)
+            slots = config.predictions_per_seq
+            counts = np.clip(np.rint(rows.lengths * config.masked_lm_prob), 1, slots).astype(int)
+            masker = _masker(self.vocabulary, config.whole_word_masking)
             path = self.spool.with_name(f"corpus_{name}.hdf5")
             append_rows(path, masker.mask(rows, counts, seed), slots)
         return len(pairs)
 
     def _rows(self, pairs: Sequence[Pair]) -> Rows:
         cls, sep = (array("i", [self.vocabulary.ids[token]]) for token in ("[CLS]", "[SEP]"))
-        tokens = np.zeros((len(pairs), self.options.max_seq_length), np.int32)
+        tokens = np.zeros((len(pairs), self.config.max_seq_length), np.int32)
         turns = np.array([len(pair.first) + 2 for pair in pairs])
         lengths = turns + [len(pair.second) + 1 for pair in pairs]
         flat = b"".join(part for pair in pairs for part in (cls, pair.first, sep, pair.second, sep))

@@ -10,7 +10,7 @@ import numpy as np
 
 from codistill.data.ragged import padded, unpacked
 from codistill.data.rows import Rows
-from codistill.errors import InputError
+from codistill.utils.errors import InputError
 
 FORMAT_VERSION = 1
 BLOCK_ROWS = 1024

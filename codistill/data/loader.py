@@ -12,8 +12,8 @@ from codistill.data.masking import Masker
 from codistill.data.order import Order
 from codistill.data.rows import Rows, concatenate
 from codistill.data.shards import Reader, Shard, Summary
-from codistill.errors import InputError
-from codistill.host import STOP_SIGNALS, end_with_parent, reuse_freed_memory
+from codistill.utils.errors import InputError
+from codistill.utils.host import STOP_SIGNALS, end_with_parent, reuse_freed_memory
 
 
 class Request(NamedTuple):

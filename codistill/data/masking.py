@@ -7,7 +7,7 @@ import numpy as np
 
 from codistill.data.rows import Rows
 from codistill.data.vocabulary import SPECIAL_TOKENS, Vocabulary
-from codistill.errors import InputError
+from codistill.utils.errors import InputError
 
 
 @dataclass(frozen=True)

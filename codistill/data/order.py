@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from codistill.data.hdf5 import BLOCK_ROWS
-from codistill.seeds import derive_seed
+from codistill.utils.seeds import derive_seed
 
 
 class Order:

@@ -13,14 +13,19 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from codistill.data.config import PrepareConfig
 from codistill.data.examples import PIECE_BYTES, ShardMaker, fingerprints, without
-from codistill.data.options import PrepareOptions
 from codistill.data.spool import PASSAGE_CHARACTERS, partition, read_spool, write_spool
 from codistill.data.text import find_text_files, read_sentences
 from codistill.data.vocabulary import VOCABULARY_FILES, Vocabulary
-from codistill.errors import InputError, notice
-from codistill.host import available_cores, end_with_parent, exit_on_signal, reuse_freed_memory
-from codistill.storage import staged
+from codistill.utils.errors import InputError, logger
+from codistill.utils.host import (
+    available_cores,
+    end_with_parent,
+    exit_on_signal,
+    reuse_freed_memory,
+)
+from codistill.utils.storage import staged
 
 # Past these sizes, more text means neither more memory nor more files.
 MAX_HELD_OUT_BYTES = 2 << 20
@@ -34,33 +39,35 @@ class Prepared(NamedTuple):
     test_rows: int
 
 
-def prepare(options: PrepareOptions) -> Prepared:
+def prepare(config: PrepareConfig) -> Prepared:
     """Work in a scratch folder, and move the results into place only when all are made."""
-    output, lowercase = options.output_dir, options.do_lower_case
-    given = Vocabulary.read(options.vocab_file, lowercase) if options.vocab_file else None
-    if given and options.vocab_size not in (None, len(given)):
-        notice(f"using the {len(given)} tokens of --vocab_file, not --vocab_size")
-    files = find_text_files(options.text, exclude=output)
+    output, lowercase = config.output_dir, config.do_lower_case
+    given = Vocabulary.read(config.vocab_file, lowercase) if config.vocab_file else None
+    if given and config.vocab_size not in (None, len(given)):
+        logger.warning(f"using the {len(given)} tokens of --vocab_file, not --vocab_size")
+    files = find_text_files(config.text, exclude=output)
     with exit_on_signal(), staged(output) as scratch:
         _check_unused(output, given)
         spool = scratch / ".passages"
-        index = write_spool(_all_sentences(files, options), spool, options.seed)
+        index = write_spool(_all_sentences(files, config), spool, config.seed)
         if len(index) < 2:
             raise InputError(
-                f"too little text in {', '.join(map(str, options.text))}: sentence pairs need two "
+                f"too little text in {', '.join(map(str, config.text))}: sentence pairs need two "
                 f"documents, or one of over {PASSAGE_CHARACTERS:,} characters"
             )
-        test, training = _hold_out(index, options.test_fraction)
-        vocabulary = given or _train_vocabulary(spool, training, options)
-        maker = ShardMaker(options, vocabulary, spool)
+        test, training = _hold_out(index, config.test_fraction)
+        vocabulary = given or _train_vocabulary(spool, training, config)
+        maker = ShardMaker(config, vocabulary, spool)
 
         test_spans = maker.tokenise(test)
         training_rows, shared = _write_training(maker, training, fingerprints(test_spans))
         if not training_rows:
-            raise InputError(f"no sentence pairs could be made from {options.text[0]}; add text")
+            raise InputError(f"no sentence pairs could be made from {config.text[0]}; add text")
         test_rows = maker.write(list(without(test_spans, shared)), "test_0")
-        if options.test_fraction and not test_rows:
-            notice("nothing is held out: the text is too short, or all of it recurs in training")
+        if config.test_fraction and not test_rows:
+            logger.warning(
+                "nothing is held out: the text is too short, or all of it recurs in training"
+            )
 
         if not (output / "vocab.txt").exists():  # If it does, it is the one that was given.
             vocabulary.write(scratch)
@@ -76,8 +83,8 @@ def _check_unused(output: Path, given: Vocabulary | None) -> None:
         raise InputError(f"{used[0]} already exists; choose another --output_dir, or remove it")
 
 
-def _all_sentences(files: list[Path], options: PrepareOptions) -> Iterator[str | None]:
-    how = options.text_layout, options.text_key, options.encoding
+def _all_sentences(files: list[Path], config: PrepareConfig) -> Iterator[str | None]:
+    how = config.text_layout, config.text_key, config.encoding
     with tqdm(desc="reading", unit="B", unit_scale=True, disable=None) as progress:
         for file in files:
             empty = True
@@ -87,7 +94,7 @@ def _all_sentences(files: list[Path], options: PrepareOptions) -> Iterator[str |
                     empty = False
                 yield sentence
             if empty:
-                notice(f"{file} has no text")
+                logger.warning(f"{file} has no text")
 
 
 def _hold_out(index: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
@@ -101,8 +108,8 @@ def _hold_out(index: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarra
     return index[:count], index[count:]
 
 
-def _train_vocabulary(spool: Path, training: np.ndarray, options: PrepareOptions) -> Vocabulary:
-    assert options.vocab_size is not None
+def _train_vocabulary(spool: Path, training: np.ndarray, config: PrepareConfig) -> Vocabulary:
+    assert config.vocab_size is not None
     sample = training[: np.searchsorted(training["size"].cumsum(), MAX_VOCABULARY_BYTES) + 1]
 
     def texts() -> Iterator[str]:
@@ -110,9 +117,11 @@ def _train_vocabulary(spool: Path, training: np.ndarray, options: PrepareOptions
         for passage in tqdm(passages, "vocabulary", len(sample), leave=False, disable=None):
             yield " ".join(passage.sentences)
 
-    vocabulary = Vocabulary.train(texts, options.vocab_size, options.do_lower_case is not False)
-    if len(vocabulary) < options.vocab_size:
-        notice(f"the text has only {len(vocabulary)} pieces, not --vocab_size {options.vocab_size}")
+    vocabulary = Vocabulary.train(texts, config.vocab_size, config.do_lower_case is not False)
+    if len(vocabulary) < config.vocab_size:
+        logger.warning(
+            f"the text has only {len(vocabulary)} pieces, not --vocab_size {config.vocab_size}"
+        )
     return vocabulary
 
 
@@ -121,7 +130,7 @@ def _write_training(
 ) -> tuple[int, set[int]]:
     total = int(training["size"].sum())
     groups = partition(training, max(PIECE_BYTES, -(-total // MAX_GROUPS)))
-    workers = min(len(groups), maker.options.num_workers or available_cores())
+    workers = min(len(groups), maker.config.num_workers or available_cores())
     work = partial(maker.write_training, held_out=np.fromiter(held_out, int))
     rows, shared = 0, set[int]()
     spawn = multiprocessing.get_context("spawn")  # The tokenizer's threads do not survive a fork.

@@ -16,6 +16,7 @@ import h5py
 import numpy as np
 
 from codistill.data.archive import open_member
+from codistill.data.config import DataConfig
 from codistill.data.foreign import REMEDY, format_named, format_starting
 from codistill.data.hdf5 import (
     BLOCK_ROWS,
@@ -29,7 +30,7 @@ from codistill.data.hdf5 import (
 )
 from codistill.data.rows import Rows, spans
 from codistill.data.vocabulary import Vocabulary, find_vocabulary
-from codistill.errors import InputError
+from codistill.utils.errors import InputError
 
 _SPLIT = re.compile(r"training|(?<![a-z])test")
 _PART = re.compile(r"(?<![a-z])part(?![a-z])")
@@ -154,6 +155,12 @@ def shards_vocabulary(source: str) -> Vocabulary | None:
             members = [m for m in archive.infolist() if f"/{m.filename}".endswith("/vocab.txt")]
         _check_alike({f"{path}:{member.filename}": member.CRC for member in members})
     return next(iter(found.values()), None)
+
+
+def training_vocabulary(config: DataConfig) -> Vocabulary | None:
+    if config.vocab_file:
+        return Vocabulary.read(config.vocab_file)
+    return shards_vocabulary(config.input_file)
 
 
 def _check_alike(vocabularies: Mapping[str, object]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from codistill.data.hdf5 import Limits
 from codistill.data.shards import Reader, Shard, Splits
-from codistill.errors import InputError
+from codistill.utils.errors import InputError
 
 
 def survey(splits: Splits, limits: Limits) -> Iterator[tuple[str, bool]]:

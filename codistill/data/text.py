@@ -5,13 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from codistill.data.config import LayoutName
 from codistill.data.sentences import ends_sentence, split_sentences
-from codistill.errors import InputError, abridged, notice
-from codistill.files import is_text, parse_text, read_lines
-
-LayoutName = Literal["auto", "wrapped", "sentences", "paragraphs"]
+from codistill.utils.errors import InputError, abridged, logger
+from codistill.utils.files import is_text, parse_text, read_lines
 
 _JSON = json.JSONDecoder(strict=False)
 _SAMPLE_LINES = 2000
@@ -49,7 +48,7 @@ def _folder_texts(folder: Path, exclude: Path) -> list[Path]:
             continue
         (texts if is_text(file) and not _NOT_CORPUS.fullmatch(file.name) else skipped).append(file)
     if skipped:
-        notice(f"skipping what is not corpus text: {abridged(map(str, skipped))}")
+        logger.warning(f"skipping what is not corpus text: {abridged(map(str, skipped))}")
     if not texts:
         raise InputError(f"{folder} holds no text files")
     return texts

@@ -10,9 +10,9 @@ from typing import Any, Self
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import WordPieceTrainer
 
-from codistill.errors import InputError
-from codistill.files import read_json, read_text
-from codistill.storage import write_json, write_text
+from codistill.utils.errors import InputError
+from codistill.utils.files import read_json, read_text
+from codistill.utils.storage import write_json, write_text
 
 VOCABULARY_FILES = ("vocab.txt", "tokenizer_config.json")
 SPECIAL_TOKENS = {
@@ -115,6 +115,16 @@ class Vocabulary:
 def find_vocabulary(folder: Path) -> Vocabulary | None:
     path = folder / "vocab.txt"
     return Vocabulary.read(path) if path.is_file() else None
+
+
+def check_same_vocabulary(
+    of_shards: Vocabulary | None, shards: str, of_model: Vocabulary | None, model: str
+) -> None:
+    if of_shards and of_model and of_shards.tokens != of_model.tokens:
+        raise InputError(
+            f"the data in {shards} has another vocabulary than {model}; "
+            "prepare it with that model's vocab.txt as --vocab_file"
+        )
 
 
 def _pipeline(model: models.Model, lowercase: bool, **unusual: Any) -> Tokenizer:

@@ -3,17 +3,17 @@
 from codistill.losses.divergence import Divergence
 from codistill.losses.fused import Target, Term, head_loss
 from codistill.losses.kd import fused_kd_loss, kd_loss
-from codistill.losses.logits import Logits, Projection, Shard, dense
+from codistill.losses.logits import LazyLogits, Logits, VocabShard, dense
 from codistill.losses.sparse import Sparse
 
 __all__ = [
     "Divergence",
+    "LazyLogits",
     "Logits",
-    "Projection",
-    "Shard",
     "Sparse",
     "Target",
     "Term",
+    "VocabShard",
     "dense",
     "fused_kd_loss",
     "head_loss",

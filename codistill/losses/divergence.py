@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from codistill.errors import InputError
-from codistill.losses.logits import Shard
+from codistill.losses.logits import VocabShard
 from codistill.losses.softmax import Softmax
 from codistill.losses.sparse import Sparse
+from codistill.utils.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Chunk:
     """Some rows of finite logits, against terms of `(targets for those rows, divergence)`."""
 
     def __init__(
-        self, logits: Tensor, terms: Sequence[tuple[Sequence[Any], Divergence]], shard: Shard
+        self, logits: Tensor, terms: Sequence[tuple[Sequence[Any], Divergence]], shard: VocabShard
     ) -> None:
         temperatures = {divergence.temperature for targets, divergence in terms if targets}
         self._own = {t: Softmax(logits, t, shard) for t in sorted(temperatures)}
@@ -119,7 +119,7 @@ class _Dense:
     """Against the mean of some logits' probabilities."""
 
     def __init__(
-        self, own: Softmax, targets: Sequence[Tensor], divergence: Divergence, shard: Shard
+        self, own: Softmax, targets: Sequence[Tensor], divergence: Divergence, shard: VocabShard
     ) -> None:
         self.own, self.divergence, self.rank = own, divergence, shard.rank
         self.target = _mean([Softmax(t, divergence.temperature, shard) for t in targets], shard)
@@ -152,7 +152,7 @@ class _Dense:
         return _Slope(rows[0], rows[1], rows[2], self.tensor)
 
 
-def _mean(targets: list[Softmax], shard: Shard) -> Softmax:
+def _mean(targets: list[Softmax], shard: VocabShard) -> Softmax:
     """Several targets must each be normalised before they are mixed: one more collective."""
     if len(targets) == 1:
         return targets[0]
@@ -168,7 +168,9 @@ def _mean(targets: list[Softmax], shard: Shard) -> Softmax:
 class _Sparse:
     """The forward KL over a target's tokens, and its tail as one more class."""
 
-    def __init__(self, own: Softmax, target: Sparse, divergence: Divergence, shard: Shard) -> None:
+    def __init__(
+        self, own: Softmax, target: Sparse, divergence: Divergence, shard: VocabShard
+    ) -> None:
         assert not divergence.reverse, "the reverse direction needs every probability"
         self.own, self.divergence, self.rank = own, divergence, shard.rank
         self.entropy, self.tail, masses = target.entropy, target.tail, target.probabilities

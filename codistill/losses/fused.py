@@ -10,15 +10,15 @@ from torch.autograd.function import once_differentiable
 
 from codistill.losses.divergence import Chunk, Divergence
 from codistill.losses.logits import (
+    LazyLogits,
     Logits,
-    Projection,
     accumulation_dtype,
     floored,
     row_chunks,
     shard_of,
 )
 from codistill.losses.sparse import Sparse
-from codistill.products import library_for, matmul
+from codistill.utils.cpu_matmul import library_for, matmul
 
 
 class Target(Protocol):
@@ -55,7 +55,7 @@ def head_loss(logits: Logits, terms: Sequence[Term], scale: Tensor | float) -> H
     With a sharded projection every rank gets the whole loss, by one collective for each chunk,
     and its own columns' part of the hidden states' gradient.
     """
-    sink = _ProjectionSink(logits) if isinstance(logits, Projection) else _TensorSink(logits)
+    sink = _LazySink(logits) if isinstance(logits, LazyLogits) else _TensorSink(logits)
     shard, chunks = shard_of(logits), []
     with torch.no_grad(), without_autocast(logits.device):
         for rows in row_chunks(logits):
@@ -78,12 +78,12 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 def _read(target: Target, rows: slice) -> Tensor | Sparse:
     values = target[rows]
-    if isinstance(values, Sparse) or (isinstance(target, Projection) and _finite(target)):
+    if isinstance(values, Sparse) or (isinstance(target, LazyLogits) and _finite(target)):
         return values
     return floored(values)
 
 
-def _finite(logits: Projection) -> bool:
+def _finite(logits: LazyLogits) -> bool:
     return logits.dtype != torch.float16  # There, a bias at the floor becomes -inf.
 
 
@@ -102,10 +102,10 @@ class _TensorSink:
         pass
 
 
-class _ProjectionSink:
+class _LazySink:
     """Carries each chunk's gradient back through the projection, then forgets the chunk."""
 
-    def __init__(self, logits: Projection) -> None:
+    def __init__(self, logits: LazyLogits) -> None:
         self.logits = logits
         self.inputs = [t for t in (logits.hidden, logits.weight, logits.bias) if t is not None]
         self.gradients = [torch.empty_like(tensor) for tensor in self.inputs]

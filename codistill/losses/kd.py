@@ -10,11 +10,11 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
-from codistill.errors import InputError
+from codistill.distributed.dtensor import local, whole
 from codistill.losses.divergence import Chunk, Divergence, whole_kl
 from codistill.losses.fused import Term, head_loss, without_autocast
-from codistill.losses.logits import FLOOR, Projection, Shard, floored, row_chunks
-from codistill.sharding import local, whole
+from codistill.losses.logits import FLOOR, LazyLogits, VocabShard, floored, row_chunks
+from codistill.utils.errors import InputError
 
 # With no product to feed, a chunk is best small enough to stay in a CPU's cache.
 _CPU_CHUNK = 1 << 18
@@ -56,7 +56,7 @@ def kd_loss(
     if not real:  # A shard with no class still takes part, with one that has no probability.
         own, theirs = (F.pad(t[:, :0], (0, 1), value=-torch.inf) for t in (own, theirs))
     if group is not None:
-        return _ShardedLoss.apply(own, theirs, rows, max(1, real), divergence, Shard(group))
+        return _ShardedLoss.apply(own, theirs, rows, max(1, real), divergence, VocabShard(group))
     own, theirs = (_take(t[:, :real] if real < t.shape[1] else t, rows) for t in (own, theirs))
     return head_loss(own, [Term([theirs], divergence)], 1 / max(1, len(own))).total
 
@@ -100,14 +100,14 @@ def fused_kd_loss(
     group, real = _layout(student_weight, teacher_weight, 0, group, vocab_size)
     rows = _counted(student_hidden, mask)
 
-    def project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Projection:
+    def project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LazyLogits:
         weight, bias = local(weight), None if bias is None else floored(local(bias))
         if real < len(weight):
             weight, bias = weight[:real], None if bias is None else bias[:real]
         if not real:
             weight = F.pad(weight, (0, 0, 0, 1))
             bias = F.pad(weight.new_zeros(0).float() if bias is None else bias, (0, 1), value=FLOOR)
-        return Projection(hidden, weight, bias, Shard(group))
+        return LazyLogits(hidden, weight, bias, VocabShard(group))
 
     own, theirs = (_take(_rows(whole(h)), rows) for h in (student_hidden, teacher_hidden))
     if group is not None:
@@ -184,7 +184,7 @@ class _ShardedLoss(torch.autograd.Function):
         rows: Tensor | None,
         real: int,
         divergence: Divergence,
-        shard: Shard,
+        shard: VocabShard,
     ) -> Tensor:
         ctx.count = len(own if rows is None else rows)
         ctx.spans = row_chunks(own[: ctx.count], _CPU_CHUNK)

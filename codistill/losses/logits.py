@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from codistill.collectives import gather_rows, stack_from_ranks
-from codistill.products import product
+from codistill.distributed.collectives import gather_rows, stack_from_ranks
+from codistill.utils.cpu_matmul import product
 
 # Elements in one chunk of logits: enough rows for an efficient matrix multiplication.
 CPU_CHUNK = 1 << 22
@@ -22,7 +22,7 @@ FLOOR = -1e30
 
 
 @dataclass(frozen=True)
-class Shard:
+class VocabShard:
     """Which columns of the logits this rank holds. Without a group, it holds them all."""
 
     group: ProcessGroup | None = None
@@ -52,15 +52,19 @@ class Shard:
         return everyones.split(list(self.rows))[self.rank] if self.group else everyones
 
 
-class Projection:
+class LazyLogits:
     """Stands for `hidden @ weight.T + bias`, at the autocast precision where it was made."""
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None, shard: Shard | None = None
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        shard: VocabShard | None = None,
     ) -> None:
         self.hidden = hidden  # [rows, width]
         self.weight = weight  # [classes, width]
-        self.bias, self.shard = bias, shard or Shard()
+        self.bias, self.shard = bias, shard or VocabShard()
         self.shape = torch.Size((len(hidden), len(weight)))
         self.device = hidden.device
         self.fewest_chunks = 1
@@ -96,7 +100,7 @@ class Projection:
         return self._kept[chunk.start][:, : self.shape[1]]
 
 
-Logits = Tensor | Projection
+Logits = Tensor | LazyLogits
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, padding: int) -> Tensor:
@@ -110,11 +114,11 @@ def _cast(tensor: Tensor, dtype: torch.dtype, padding: int) -> Tensor:
 
 def dense(logits: Logits) -> Tensor:
     """The values of either kind of logits, detached."""
-    return logits[:] if isinstance(logits, Projection) else logits.detach()
+    return logits[:] if isinstance(logits, LazyLogits) else logits.detach()
 
 
-def shard_of(logits: Logits) -> Shard:
-    return logits.shard if isinstance(logits, Projection) else Shard()
+def shard_of(logits: Logits) -> VocabShard:
+    return logits.shard if isinstance(logits, LazyLogits) else VocabShard()
 
 
 def accumulation_dtype(tensor: Tensor) -> torch.dtype:

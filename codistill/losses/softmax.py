@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from codistill.losses.logits import Shard, accumulation_dtype
+from codistill.losses.logits import VocabShard, accumulation_dtype
 
 
 class Softmax:
@@ -14,7 +14,7 @@ class Softmax:
     A softmax over the shards' `log_total`s gives each shard's share of the whole distribution.
     """
 
-    def __init__(self, logits: Tensor, temperature: float, shard: Shard) -> None:
+    def __init__(self, logits: Tensor, temperature: float, shard: VocabShard) -> None:
         dtype = accumulation_dtype(logits)
         if temperature != 1:
             logits = logits.to(dtype) / temperature

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from codistill.losses.logits import Shard, floored
+from codistill.losses.logits import VocabShard, floored
 from codistill.losses.softmax import Softmax
 
 
@@ -40,7 +40,7 @@ class Sparse:
         return type(self)(self.tokens[rows], self.probabilities[rows], self.entropy[rows], tail)
 
 
-def top_k(logits: Tensor, k: int, temperature: float, shard: Shard) -> tuple[Tensor, Tensor]:
+def top_k(logits: Tensor, k: int, temperature: float, shard: VocabShard) -> tuple[Tensor, Tensor]:
     """Each row's k likeliest tokens, and k + 1 masses: theirs, then the tail's."""
     own = Softmax(floored(logits), temperature, shard)
     masses, tokens = own.probabilities.topk(min(k, logits.shape[1]))
@@ -58,7 +58,7 @@ def top_k(logits: Tensor, k: int, temperature: float, shard: Shard) -> tuple[Ten
 
 
 def sample(
-    logits: Tensor, k: int, temperature: float, shard: Shard, offsets: Tensor
+    logits: Tensor, k: int, temperature: float, shard: VocabShard, offsets: Tensor
 ) -> tuple[Tensor, Tensor]:
     """k tokens drawn from each row, and an unbiased estimate of its entropy, `[rows, 1]`.
 
@@ -83,7 +83,7 @@ def sample(
     return shard.stack((tokens + shard.first) * mine).sum(0), shard.stack(entropy).sum(0)
 
 
-def log_probabilities(logits: Tensor, tokens: Tensor, shard: Shard) -> Tensor:
+def log_probabilities(logits: Tensor, tokens: Tensor, shard: VocabShard) -> Tensor:
     """Of each row's `tokens`, `[rows, k]`."""
     tokens = tokens - shard.first
     nearest = tokens.clamp(0, logits.shape[1] - 1)
@@ -92,7 +92,7 @@ def log_probabilities(logits: Tensor, tokens: Tensor, shard: Shard) -> Tensor:
     return stacked[..., 1:].sum(0) - stacked[..., :1].logsumexp(0)
 
 
-def best_guesses(logits: Tensor, shard: Shard) -> Tensor:
+def argmax(logits: Tensor, shard: VocabShard) -> Tensor:
     best, tokens = logits.max(1)
     winners = shard.stack(best).argmax(0, keepdim=True)
     return shard.stack(tokens + shard.first).gather(0, winners)[0]

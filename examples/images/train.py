@@ -26,7 +26,7 @@ MODES = {"plain": "none", "swap": "original", "overlap": "overlap", "same-data":
 SMALL = {"layer_type": "basic", "embedding_size": 32, "hidden_sizes": [32, 64], "depths": [1, 1]}
 
 
-def parse_options() -> argparse.Namespace:
+def parse_train_config() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("data", type=Path)
@@ -129,6 +129,6 @@ def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     try:
-        main(parse_options())
+        main(parse_train_config())
     except ValueError as error:
         raise SystemExit(f"error: {error}") from None

@@ -5,9 +5,9 @@ import os
 
 import torch
 
-from codistill.bert.batch import Batch
-from codistill.commands import main
-from codistill.training.trainer import Trainer
+from codistill.cli import main
+from codistill.models.batch import Batch
+from codistill.trainer.loop import Trainer
 from pretend_cuda import syncs
 
 
@@ -42,7 +42,7 @@ def leave_positions_on_the_host():
 
 def widen_offsets():
     def to(self, device, inner=Batch.to):
-        return inner(dataclasses.replace(self, offsets=self.offsets.long()), device)
+        return inner(dataclasses.replace(self, cu_seqlens=self.cu_seqlens.long()), device)
 
     Batch.to = to
 

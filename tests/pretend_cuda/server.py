@@ -5,7 +5,13 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
-PRELOAD = ["pretend_cuda.device", "pretend_cuda.hooks", "harness", "codistill.commands.train"]
+PRELOAD = [
+    "pretend_cuda.device",
+    "pretend_cuda.hooks",
+    "harness",
+    "codistill.cli.train",
+    "codistill.trainer.launch",
+]
 
 
 class Server:

@@ -1,1 +1,0 @@
-"""The model. It knows nothing of the cluster."""

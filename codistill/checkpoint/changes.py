@@ -1,0 +1,67 @@
+"""Refusing a resumed job that would silently become another run."""
+
+from pathlib import Path
+from typing import Any
+
+from codistill.checkpoint.config import CheckpointConfig
+from codistill.checkpoint.resume import ResumePoint
+from codistill.distill.config import DistillConfig
+from codistill.sync.config import DiLoCoConfig
+from codistill.utils.errors import InputError
+from codistill.utils.options import fields
+
+# Phase 2 is there to change the data, the batch and the schedule, but not these.
+_KEPT_ACROSS_PHASES = {
+    "model",
+    "models",
+    "optimizer",
+    "num_teams",
+    "team_index",
+    "online_distillation",
+}
+# What a team that has trained alone has not used, and so may choose afresh when it gains peers.
+_TEAM_OPTIONS = {*fields(DistillConfig), *fields(DiLoCoConfig)}
+_ONLY_AT_FIRST = ("init_checkpoint", "init_teacher_layers")
+
+
+def check_unchanged(
+    resume: ResumePoint, settings: dict[str, Any], config: CheckpointConfig
+) -> None:
+    if resume.snapshot is None:
+        return
+    before = resume.snapshot.settings
+    names = set(settings) - {name for name in _ONLY_AT_FIRST if settings[name] is None}
+    if resume.begins_phase:
+        names &= _KEPT_ACROSS_PHASES
+    if before["num_teams"] == 1 < settings["num_teams"]:
+        names -= _TEAM_OPTIONS
+    if config.resume_teams:
+        names -= {"num_teams", "models"}
+    refuse_changes(before, {n: settings[n] for n in sorted(names)}, config, resume.snapshot.folder)
+
+
+def refuse_changes(
+    before: dict[str, Any], now: dict[str, Any], config: CheckpointConfig, where: Path
+) -> None:
+    allowed = config.allowed_changes
+    changed = [name for name in now if before.get(name, now[name]) != now[name]]
+    changed = [name for name in changed if name not in allowed and "all" not in allowed]
+    if changed:
+        changes = "; ".join(_describe(name, before[name], now[name]) for name in changed)
+        raise InputError(
+            f"{where} belongs to a run with other settings: {changes}. Use a new --output_dir, "
+            f"or go on from there with --allow_changes {','.join(changed)}"
+        )
+
+
+def _describe(name: str, before: Any, now: Any) -> str:
+    if name == "models":
+        return "the teams' models (--config_file) differ"
+    if name == "teacher":
+        return f"the teacher's weights (--teacher) were {before or 'none'}, now {now or 'none'}"
+    if not isinstance(now, dict):
+        return f"--{name} was {before}, now {now}"
+    flag = {"model": "--config_file", "data": "--input_file"}[name]
+    keys = [key for key in now if before.get(key) != now[key]][:3]
+    details = ", ".join(f"{key} was {before.get(key)}, now {now[key]}" for key in keys)
+    return f"the {name} ({flag}) differs: {details}"

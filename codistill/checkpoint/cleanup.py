@@ -1,0 +1,49 @@
+"""Removing snapshots. Only what this program wrote, and knows to be replaced, ever goes."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from codistill.checkpoint.snapshot import MARKER, UNFINISHED, Snapshot, snapshot_folders
+from codistill.data.vocabulary import VOCABULARY_FILES
+from codistill.utils.errors import InputError, logger
+
+_OUR_FILES = (
+    MARKER,
+    "team.[0-9]*.model.safetensors",
+    "team.[0-9]*.state.safetensors",
+    *VOCABULARY_FILES,
+    ".*.partial",
+    ".tmp??????",  # safetensors' own scratch files
+    UNFINISHED,
+)
+
+
+def discard(folder: Path) -> None:
+    """Anything that the user put in the folder stays, and so does a folder behind a link."""
+    if folder.is_symlink():
+        return
+    (folder / UNFINISHED).touch()
+    for pattern in _OUR_FILES:  # The marker first, so that it never looks whole in part.
+        for path in folder.glob(pattern):
+            path.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def prune(run: Path, keep: int, last_finite_step: int) -> None:
+    """Keep the newest `keep` snapshots and the last of each phase.
+
+    While steps are being skipped, also keep the newest from which a finite step followed.
+    """
+    snapshots = []
+    for folder in snapshot_folders(run).values():
+        with suppress(InputError):
+            snapshots.append(Snapshot.open(folder))
+    kept = [*snapshots[:keep], *{s.position.phase: s for s in reversed(snapshots)}.values()]
+    if snapshots and last_finite_step < snapshots[0].position.step:
+        kept += [s for s in snapshots if s.position.step < last_finite_step][:1] or snapshots[-1:]
+    for snapshot in (each for each in snapshots if each not in kept):
+        try:
+            discard(snapshot.folder)
+        except OSError as error:
+            logger.warning(f"cannot remove {snapshot.folder} ({error.strerror}); training goes on")

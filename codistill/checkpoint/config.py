@@ -1,0 +1,55 @@
+"""The options that say where a run starts, and what it saves."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from codistill.utils.options import free, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class InitConfig:
+    """Model"""
+
+    config_file: Path | None = free(
+        "the model's JSON or a preset's name, or one for each team with commas between",
+        None,
+        common=True,
+    )
+    init_checkpoint: str | None = option(
+        "start from this run, Hugging Face model or older checkpoint", None, common=True
+    )
+    disable_weight_tying: bool = free("give the decoder its own weights", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    """Snapshots and phases"""
+
+    output_dir: Path = free("the run's folder, which every node must see", common=True)
+    every: int = free(
+        "the steps between snapshots", 100, least=1, flag="num_steps_per_checkpoint", common=True
+    )
+    keep: int = free(
+        "how many snapshots to keep", 3, least=1, flag="keep_n_most_recent_checkpoints"
+    )
+    first_checkpoint_step: int = free("take no periodic snapshot before this step", 0, least=0)
+    skip_checkpoint: bool = free("save nothing, as for a timing run", False)
+    steps_this_run: int = free("save and stop at this step of the phase", -1, least=-1)
+    resume_from_checkpoint: bool = free("always on, since the same command resumes a run", False)
+    resume_step: int = free("go back to this step's snapshot; -1 is the newest", -1, least=-1)
+    resume_from: Path | None = free("begin from a snapshot of this other run", None)
+    resume_teams: str | None = free("the saved team that each team takes, such as 0,0", None)
+    allow_changes: str = free("the options that may differ from the snapshot's, or all", "")
+    phase2: bool = free("go on from phase 1 with new data and a new schedule", False)
+    phase1_end_step: int | None = free("the step that phase 1 must have reached", None, least=1)
+
+    @property
+    def phase(self) -> int:
+        return 2 if self.phase2 else 1
+
+    @property
+    def allowed_changes(self) -> set[str]:
+        names = {name.strip(" -") for name in self.allow_changes.split(",")} - {""}
+        names = {{"input_file": "data", "config_file": "model"}.get(name, name) for name in names}
+        names |= {"teacher"} if "teacher_cache" in names else set()
+        return names | ({"models"} if "model" in names else set())

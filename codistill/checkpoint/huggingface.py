@@ -1,0 +1,113 @@
+"""Model weights at rest: matching them to a config, and Hugging Face's folder layout."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from codistill.checkpoint.names import from_transformers, to_transformers
+from codistill.checkpoint.pickles import load_pickle
+from codistill.models.build import build_meta_model
+from codistill.models.config import BertConfig, read_config
+from codistill.utils.errors import InputError, abridged
+from codistill.utils.files import read_json
+from codistill.utils.storage import atomic, safetensors_path, write_json
+
+_HEADS = ("mlm.", "nsp.", "pooler.")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def match_weights(
+    weights: Mapping[str, Tensor], config: BertConfig, origin: str
+) -> tuple[dict[str, Tensor], list[str], list[str]]:
+    """The weights that `config`'s model takes, the names it lacks, and the names left over.
+
+    Only heads may be lacking: a gap in the encoder, or a wrong shape, is an error.
+    """
+    expected = build_meta_model(config).state_dict()
+    weights = dict(weights)
+    words, decoder = weights.get("words.weight"), weights.get("mlm.decoder.weight")
+    if words is not None and decoder is None and not config.tie_word_embeddings:
+        weights["mlm.decoder.weight"] = words
+    elif words is not None and decoder is not None and config.tie_word_embeddings:
+        del weights["mlm.decoder.weight"]
+        if not torch.equal(words, decoder):
+            raise InputError(
+                f"{origin} has a decoder of its own, but this model ties it to the embeddings; "
+                'pass --disable_weight_tying, or set "tie_word_embeddings": false'
+            )
+    for name in sorted(expected.keys() & weights.keys()):
+        if weights[name].shape != expected[name].shape:
+            raise InputError(
+                f"{origin} does not fit the config: {name} is {list(weights[name].shape)}, not "
+                f"{list(expected[name].shape)}; use the config that it was trained with"
+            )
+    missing = [name for name in expected if name not in weights]
+    if gaps := [name for name in missing if not name.startswith(_HEADS)]:
+        raise InputError(
+            f"{origin} does not fit the config: it lacks {abridged(gaps)}; "
+            "use the config that it was trained with"
+        )
+    unexpected = [name for name in weights if name not in expected]
+    return {name: weights[name] for name in expected if name in weights}, missing, unexpected
+
+
+def download(name: str) -> Path:
+    """Fetch a model from the Hugging Face hub, or find it in the local cache."""
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise InputError(
+            f"{name} is not a folder; to fetch it from Hugging Face, install huggingface_hub"
+        ) from None
+    try:
+        for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
+            wanted = ["config.json", "vocab.txt", "tokenizer_config.json", weights]
+            folder = Path(snapshot_download(name, allow_patterns=wanted))
+            if any(folder.glob(weights)):
+                break
+    except Exception as error:  # The hub's errors have no common base.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} is neither a folder nor a model that Hugging Face serves ({cause})"
+        ) from error
+    return folder
+
+
+def read_folder(folder: Path) -> tuple[BertConfig, dict[str, Tensor]]:
+    """The config and the weights, under our names, in a folder that transformers wrote."""
+    config = read_config(folder / "config.json")
+    for name in _WEIGHT_FILES:
+        files = [name]
+        if (index := folder / f"{name}.index.json").exists():
+            if not isinstance(parts := read_json(index).get("weight_map"), dict) or not parts:
+                raise InputError(f"{index} has no weight_map")
+            files = sorted(set(map(str, parts.values())))
+        if (folder / files[0]).exists():
+            weights = {k: v for file in files for k, v in _read_tensors(folder / file).items()}
+            return config, from_transformers(weights, config)
+    raise InputError(f"{folder} holds no weights: expected {' or '.join(_WEIGHT_FILES)}")
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    tensors = read_safetensors(path) if path.suffix == ".safetensors" else load_pickle(path)
+    if not isinstance(tensors, Mapping):
+        raise InputError(f"{path} holds no weights: expected a dictionary of tensors")
+    return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    with safetensors_path(path) as name:
+        return load_file(name)
+
+
+def write_folder(
+    folder: Path, config: BertConfig, weights: Mapping[str, Tensor], extra: Mapping[str, Any]
+) -> None:
+    """Write what transformers' `from_pretrained` reads. `extra` is added to the config."""
+    with atomic(folder / _WEIGHT_FILES[0]) as scratch:
+        save_file(to_transformers(weights, config), scratch, metadata={"format": "pt"})
+    write_json(folder / "config.json", {**config.to_json(), **extra})

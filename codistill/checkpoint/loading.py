@@ -1,0 +1,88 @@
+"""Opening a trained model, wherever it is kept."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from codistill.checkpoint.huggingface import download, match_weights, read_folder
+from codistill.checkpoint.search import candidates, newest_whole
+from codistill.checkpoint.snapshot import Snapshot
+from codistill.data.vocabulary import Vocabulary, find_vocabulary
+from codistill.models.base import Bert
+from codistill.models.build import build_meta_model
+from codistill.models.config import BertConfig
+from codistill.utils.errors import InputError, abridged, logger
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    origin: str
+    config: BertConfig
+    weights: dict[str, Tensor]
+    vocabulary: Vocabulary | None
+
+    def fitted(self, config: BertConfig, report: Callable[[str], None]) -> dict[str, Tensor]:
+        """The weights that `config`'s model takes. What is absent or left over is reported."""
+        weights, missing, unexpected = match_weights(self.weights, config, self.origin)
+        if missing:
+            report(f"{self.origin} lacks {abridged(missing, 8)}")
+        if unexpected:
+            report(f"{self.origin} holds weights that are not used: {abridged(unexpected, 8)}")
+        return weights
+
+    def model(self) -> Bert:
+        """The model for inference, without any head that was not saved."""
+        # Copied, because a mapped file that someone rewrites would change or kill the job.
+        fitted = self.fitted(self.config, logger.warning)
+        weights = {name: t.to(torch.float32, copy=True) for name, t in fitted.items()}
+        model = build_meta_model(self.config)
+        missing = model.load_state_dict(weights, strict=False, assign=True).missing_keys
+        if any(name.startswith("mlm.") for name in missing):
+            raise InputError(f"{self.origin} has no masked-LM head, so it predicts nothing")
+        if missing:
+            model.heads = ("mlm",)
+            del model.pooler, model.nsp
+        return model.eval()
+
+
+def open_model(
+    source: str, team: int = 0, step: int | None = None, any_team: bool = False
+) -> SavedModel:
+    """Open a run, a snapshot, or a Hugging Face folder or name.
+
+    With `any_team`, a `team` past the run's last wraps round to its first.
+    """
+    path = Path(source).expanduser()
+    if not path.exists():
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) or Path(path.parts[0]).exists():
+            raise InputError(f"{source} does not exist")
+        path = download(source)
+    folders = candidates(path, step)
+    if not folders and (path / "config.json").exists():
+        return SavedModel(source, *read_folder(path), find_vocabulary(path))
+
+    def saved_team(snapshot: Snapshot) -> int:
+        if team == snapshot.settings.get("team_index"):
+            return 0
+        if team >= snapshot.num_teams and not any_team:
+            raise InputError(f"--team {team}: {source} has teams 0 to {snapshot.num_teams - 1}")
+        return team % snapshot.num_teams
+
+    snapshot = newest_whole(
+        folders, lambda s: s.needed_files([saved_team(s)], ["model"]), logger.warning
+    )
+    if snapshot is None:
+        raise InputError(
+            f"{source} holds no model: expected a run's --output_dir with a whole snapshot, "
+            "a Hugging Face folder with a config.json, or an older trainer's checkpoint"
+        )
+    return SavedModel(
+        str(snapshot.folder),
+        snapshot.config(saved_team(snapshot)),
+        snapshot.read(saved_team(snapshot), "model"),
+        find_vocabulary(snapshot.folder),
+    )

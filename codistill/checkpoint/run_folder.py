@@ -1,0 +1,75 @@
+"""The output folder: one job at a time, one run, and nothing of another's overwritten."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from codistill.checkpoint.changes import refuse_changes
+from codistill.checkpoint.cleanup import discard
+from codistill.checkpoint.config import CheckpointConfig
+from codistill.checkpoint.snapshot import (
+    RUN_RECORD,
+    UNFINISHED,
+    RunRecord,
+    is_partial,
+    snapshot_folders,
+)
+from codistill.metrics.jsonl import metrics_files
+from codistill.utils.errors import InputError, logger
+from codistill.utils.files import read_json
+from codistill.utils.storage import lock, write_json
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def locked(folder: Path, exchange: Path | None, team: int | None) -> Iterator[None]:
+    """Keep other jobs out of the output folder, and from publishing in this team's name."""
+    remedy = "give each team its own --output_dir" if exchange else "use a new --output_dir"
+    with ExitStack() as stack:
+        taken = f"another job is running in {folder}; stop it, or {remedy}"
+        stack.enter_context(lock(folder / ".lock", taken))
+        if exchange:
+            taken = f"another job is team {team} in {exchange}; give each its own --team_index"
+            stack.enter_context(lock(exchange / f".lock.{team}", taken))
+        yield
+
+
+def check_folder(config: CheckpointConfig, settings: dict[str, Any]) -> None:
+    """In a folder with no snapshot, whatever would be replaced must come from this same run."""
+    folder = config.output_dir
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--output_dir {folder} is a file; name a folder")
+    used = [path for path in metrics_files(folder).values() if path.stat().st_size]
+    record = read_json(folder / RUN_RECORD) if (folder / RUN_RECORD).exists() else None
+    if record is None or not isinstance(record.get("settings"), dict):
+        for path in (*used, *folder.glob(RUN_RECORD), *snapshot_folders(folder).values()):
+            raise InputError(f"{path} belongs to another run; use a new --output_dir")
+    elif used:
+        refuse_changes(record["settings"], settings, config, folder)
+
+
+def claim(folder: Path, record: RunRecord, step: int) -> None:
+    """Make the folder that of a run at `step`. Later snapshots are set aside, not deleted."""
+    later = []
+    for number, snapshot in snapshot_folders(folder).items():
+        if is_partial(snapshot) and (snapshot / UNFINISHED).exists():
+            discard(snapshot)
+        if number > step and snapshot.exists():
+            later.append(snapshot)
+    metrics = [path for path in metrics_files(folder).values() if path.stat().st_size]
+    if later or (metrics and not step):
+        aside = next(path for n in count(1) if not (path := folder / f"set-aside.{n}").exists())
+        (aside / "snapshots").mkdir(parents=True)
+        for path in metrics:
+            shutil.copy(path, aside)
+        for snapshot in later:
+            snapshot.rename(aside / "snapshots" / snapshot.name)
+        logger.warning(
+            f"moved the metrics and {len(later)} snapshot(s) later than step {step} to {aside}"
+        )
+    about = {"format": FORMAT_VERSION, "marks_unfinished": True}
+    write_json(folder / RUN_RECORD, about | record._asdict())

@@ -1,0 +1,64 @@
+"""Finding the newest snapshot that is whole."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from codistill.checkpoint.snapshot import (
+    MARKER,
+    DamagedSnapshotError,
+    Snapshot,
+    is_partial,
+    snapshot_folders,
+)
+from codistill.distributed.startup import Share, alone
+from codistill.utils.errors import InputError, abridged
+
+
+def candidates(path: Path, step: int | None = None) -> list[Path]:
+    """A run's snapshot folders, newest first, or only `step`'s. `path` may be a snapshot."""
+    if (path / MARKER).exists():
+        return [path]
+    folders = snapshot_folders(path)
+    if step is None:
+        return list(folders.values())
+    if step not in folders:
+        steps = abridged(map(str, folders), most=8) or "none"
+        raise InputError(f"{path} has no snapshot of step {step}; it has: {steps}")
+    return [folders[step]]
+
+
+def newest_whole(
+    folders: Iterable[Path],
+    needed: Callable[[Snapshot], list[str]],
+    report: Callable[[str], None],
+    share: Share = alone,
+) -> Snapshot | None:
+    """The first snapshot whose `needed` files pass their checksums. Those before are reported.
+
+    None means that nothing was ever committed. If all that were are damaged, that is an error.
+    """
+    damage = None
+    for folder in folders:
+        # One rank reads the marker, so that all of them reach the same verdict.
+        snapshot, committed = share(_try_open, [folder])[0]
+        if isinstance(snapshot, str):
+            fault: str | None = snapshot
+        else:
+            fault = next(filter(None, share(snapshot.fault, needed(snapshot))), None)
+            if fault is None:
+                return snapshot
+        report(f"{fault}; passing over it")
+        damage = damage or (fault if committed else None)
+    if damage:
+        raise InputError(
+            f"{damage}, and there is no whole snapshot to use instead. Restore its files, or use "
+            "a new --output_dir"
+        )
+    return None
+
+
+def _try_open(folder: Path) -> tuple[Snapshot | str, bool]:
+    try:
+        return Snapshot.open(folder), True
+    except DamagedSnapshotError as error:
+        return str(error), not is_partial(folder)

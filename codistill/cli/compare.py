@@ -1,0 +1,55 @@
+"""Train a recipe by several methods and from several seeds, on this machine, and tabulate them.
+
+Any other flag is `codistill train`'s, and applies to every run. The same command again goes on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from codistill.cli.recipes import read_variants
+from codistill.cli.train import parse_train_config
+from codistill.config import TrainConfig
+from codistill.distributed.environment import launched
+from codistill.experiments.methods import BASELINES, MODES, choose_methods
+from codistill.utils.errors import InputError
+from codistill.utils.flags import parse
+from codistill.utils.options import SEED_LIMITS, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    output_dir: Path = option("for the runs and comparison.json")
+    methods: tuple[str, ...] = option(
+        f"of {', '.join(BASELINES + MODES)}, and the recipe's [compare.NAME] tables "
+        "(default: the first three, the recipe's own mode, and its tables)",
+        (),
+    )
+    seeds: tuple[int, ...] = option("one run of each method from each", (1, 2, 3), **SEED_LIMITS)
+    num_ranks: int | None = option(
+        "for all the teams together (default: one each)", None, least=1, most=1 << 20
+    )
+    test_file: str | None = option("other held-out shards, for the final models only", None)
+    link_mbps: float = option("the link for which times are calculated", 1000.0, above=0)
+    target_loss: float | None = option("(default: all-reduce's final loss)", None, above=0)
+
+
+def run(argv: Sequence[str]) -> None:
+    rest: list[str] = []
+    config = parse(Config, argv, "compare", __doc__, unknown=rest)
+    if (me := launched()) and me.world_size > 1:
+        raise InputError("compare starts its own ranks; run it once, with --num_ranks")
+    if not config.seeds:
+        raise InputError("--seeds needs at least one number")
+    ranks = [f"--num_ranks={config.num_ranks}"] * bool(config.num_ranks)
+    recipe = parse_train_config([*rest, *ranks, f"--output_dir={config.output_dir}"])
+    variants = read_variants(rest, TrainConfig)
+    methods = choose_methods(recipe, variants, config.methods, config.num_ranks)
+    from codistill.experiments.results import RECORD, Comparison, markdown
+    from codistill.experiments.runs import compare
+
+    results = Comparison(config.output_dir, config.link_mbps, config.target_loss)
+    if (config.output_dir / RECORD).exists():
+        Comparison.open(config.output_dir / RECORD)  # Another program's file is refused.
+    compare(methods, config.seeds, config.test_file, results)
+    print(markdown(results.table()))

@@ -1,0 +1,22 @@
+"""Verify a run's snapshots, or describe shards and read all their rows. Exits with 1 on a fault."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from codistill.utils.flags import parse
+from codistill.utils.options import option
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path = option("a run, a snapshot, or a folder, glob or zip of shards", positional=True)
+    config_file: Path | None = option("also check that this model can take the shards", None)
+
+
+def run(argv: Sequence[str]) -> None:
+    config = parse(Config, argv, "inspect", __doc__)
+    from codistill.trainer.inspection import inspect
+
+    sys.exit(int(inspect(config.path, config.config_file)))

@@ -1,0 +1,56 @@
+"""Pretrain an encoder, as one team or as several that codistil. The same command again resumes.
+
+For example, two teams of a small model, on shards from `codistill prepare`:
+
+  codistill train --input_file shards --config_file modern-tiny --output_dir runs/first \\
+      --online_distillation weights --burnin_steps 500 --max_steps 2500 \\
+      --optimizer adam --learning_rate 3e-3 --warmup_proportion 0.06 --dynamic_masking
+
+On a cluster, start it as `torchrun ... -m codistill train`.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from codistill.cli.recipes import expand_recipe
+from codistill.compat.dialects import translate
+from codistill.config import TrainConfig as Config
+from codistill.distributed.environment import launched
+from codistill.utils.errors import InputError, logger
+from codistill.utils.flags import overridden, parse
+from codistill.utils.options import build, values
+
+
+def parse_train_config(
+    argv: Sequence[str], report: Callable[[str], None] = logger.warning
+) -> Config:
+    """`num_ranks` comes back filled in, since an older trainer's batch may depend on it."""
+    said, me = translate(argv), launched()
+    tables = {None: True, "phase2": "--phase2" in argv}
+    flags = said.defaults + expand_recipe(said.flags, Config, tables)
+    config = parse(Config, flags, "train", __doc__)
+    asked = config.parallel.num_ranks
+    ranks = me.world_size if me else asked or config.fewest_ranks
+    if asked not in (None, ranks):
+        raise InputError(f"--num_ranks is {asked}, but the launcher started {ranks}")
+    meant = said.adjusted(values(config) | {"num_ranks": ranks}, partial(config.team_size, ranks))
+    for note in said.notes:
+        report(note)
+    trained = any(
+        map(meant.get, ("init_checkpoint", "init_teacher_layers", "resume_from", "phase2"))
+    )
+    if not trained and not any(flag.startswith("--learning_rate") for flag in flags):
+        report(
+            f"the default --learning_rate of {meant['learning_rate']:g} barely trains a model from "
+            "scratch; give a rate, or --recipe corpus for a small model and --recipe pretrain "
+            "for BERT-base"
+        )
+    return build(Config, meant)
+
+
+def run(argv: Sequence[str]) -> None:
+    notes = overridden(argv)
+    config = parse_train_config(argv, notes.append)
+    from codistill.trainer.launch import launch
+
+    launch(config, argv, notes)

@@ -1,0 +1,1 @@
+"""Codecs and transports for what passes between teams."""

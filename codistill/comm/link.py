@@ -1,0 +1,55 @@
+"""Tensors on their way between this rank and its counterparts in other teams."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from codistill.distributed.teams import Teams
+from codistill.utils.transfer import send, to_host
+
+
+class Transfer(NamedTuple):
+    outgoing: Tensor
+    incoming: list[Tensor]
+    works: list[dist.Work]
+    device: torch.device
+
+    def wait(self) -> list[Tensor]:
+        """What each peer sent."""
+        for work in self.works:
+            work.wait()
+        return [send(tensor, self.device) for tensor in self.incoming]
+
+
+class Link:
+    def __init__(self, teams: Teams, peers_of: Callable[[int, int], list[int]]) -> None:
+        """`peers_of(team, num_teams)` gives the teams from which one receives."""
+        self.group, count = teams.peer_group, teams.num_teams
+        self.peers = peers_of(teams.team, count)
+        self.listeners = [n for n in range(count) if teams.team in peers_of(n, count)]
+        self.bytes_sent = 0
+
+    def start(self, outgoing: Tensor, lengths: Sequence[int] | None = None) -> Transfer:
+        """Send to the listeners and receive from the peers, without waiting for either.
+
+        `lengths` gives each peer's first dimension, if that may differ from ours.
+        """
+        device = outgoing.device
+        if dist.get_backend(self.group) == "gloo":  # It sends from the host only.
+            outgoing = to_host(outgoing)
+        outgoing = outgoing.contiguous()
+        lengths = lengths or [len(outgoing)] * len(self.peers)
+        incoming = [outgoing.new_empty((length, *outgoing.shape[1:])) for length in lengths]
+        moves: list[Any] = [(dist.irecv, *each) for each in zip(incoming, self.peers, strict=True)]
+        moves += [(dist.isend, outgoing, team) for team in self.listeners]
+        operations = [
+            dist.P2POp(move, tensor, group=self.group, group_peer=team)
+            for move, tensor, team in moves
+            if tensor.numel()
+        ]
+        self.bytes_sent += outgoing.nbytes * len(self.listeners)
+        works = dist.batch_isend_irecv(operations) if operations else []
+        return Transfer(outgoing, incoming, works, device)

@@ -1,1 +1,0 @@
-"""One recipe trained by several methods, over several seeds."""

@@ -1,0 +1,1 @@
+"""The flags, checkpoints, optimizers and logs of older BERT trainers."""

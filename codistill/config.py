@@ -1,0 +1,95 @@
+"""The whole config of a training run: each part's own, and the checks that span several."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from codistill.checkpoint.config import CheckpointConfig, InitConfig
+from codistill.compat.config import UNUSED, LegacyConfig
+from codistill.data.config import DataConfig
+from codistill.distill.config import DistillConfig
+from codistill.distributed.config import ParallelConfig, RuntimeConfig, ranks_per_team
+from codistill.eval.config import EvalConfig
+from codistill.metrics.config import MetricsConfig
+from codistill.optim.config import OptimizerConfig, PrecisionConfig, ScheduleConfig
+from codistill.sync.config import DiLoCoConfig
+from codistill.teacher.config import TeacherConfig
+from codistill.utils.errors import InputError, did_you_mean
+from codistill.utils.options import SEED_LIMITS, fields, free, values
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    recipe: Path | None = free("a TOML file of flags, or a preset's name", None, common=True)
+    seed: int = free("the seed; on resume, the snapshot's wins", 42, common=True, **SEED_LIMITS)
+    dry_run: bool = free("check the job, print what it would do, and stop", False, common=True)
+    data: DataConfig
+    init: InitConfig
+    schedule: ScheduleConfig
+    optimizer: OptimizerConfig
+    precision: PrecisionConfig
+    distill: DistillConfig
+    diloco: DiLoCoConfig
+    teacher: TeacherConfig
+    checkpoint: CheckpointConfig
+    eval: EvalConfig
+    metrics: MetricsConfig
+    parallel: ParallelConfig
+    runtime: RuntimeConfig
+    legacy: LegacyConfig
+
+    def __post_init__(self) -> None:
+        distill, parallel = self.distill, self.parallel
+        if distill.enabled and self.num_teams == 1:
+            raise InputError(f"--online_distillation {distill.mode} needs --num_teams 2 or more")
+        if self.job_teams.stop > self.num_teams:
+            raise InputError(
+                f"--team_index {distill.team_index} must be less than --num_teams {self.num_teams}"
+            )
+        if distill.folder and self.diloco.every:
+            raise InputError(
+                "--diloco_steps waits for every team, which --exchange_dir never does; "
+                "run the teams as one job"
+            )
+        if self.init.init_checkpoint and self.teacher.init_teacher_layers:
+            raise InputError("give either --init_checkpoint or --init_teacher_layers")
+        if self.optimizer.apex and (parallel.fsdp or parallel.tensor_parallel_size > 1):
+            raise InputError(
+                "--apex takes norms on each rank alone, which is wrong under --fsdp or "
+                "--tensor_parallel_size; leave it out to use the built-in optimizers"
+            )
+        known = {*fields(self), "model", "models", "data", "all"}
+        for name in sorted(self.checkpoint.allowed_changes - known):
+            raise InputError(f"--allow_changes: unknown option {name}{did_you_mean(name, known)}")
+
+    @property
+    def num_teams(self) -> int:
+        return self.distill.num_teams or (2 if self.distill.enabled or self.diloco.every else 1)
+
+    @property
+    def job_teams(self) -> range:
+        """The teams that this job trains."""
+        index = self.distill.team_index
+        return range(self.num_teams) if index is None else range(index, index + 1)
+
+    @property
+    def fewest_ranks(self) -> int:
+        return len(self.job_teams) * self.parallel.tensor_parallel_size + self.teacher.ranks
+
+    def team_size(self, world_size: int) -> int:
+        students = world_size - self.teacher.ranks
+        try:
+            return ranks_per_team(students, len(self.job_teams), self.parallel.tensor_parallel_size)
+        except InputError as error:
+            aside = f"besides --teacher_ranks {self.teacher.ranks}, " * bool(self.teacher.ranks)
+            raise InputError(f"{aside}{error}") from None
+
+    def as_json(self) -> dict[str, Any]:
+        resolved = {"num_teams": self.num_teams, "distillation_loss": self.distill.loss_name}
+        used = (item for item in (values(self) | resolved).items() if item[0] not in UNUSED)
+        return {name: str(value) if isinstance(value, Path) else value for name, value in used}
+
+    def settings(self) -> dict[str, Any]:
+        """The options that decide what is learnt."""
+        known = fields(self)
+        return {k: v for k, v in self.as_json().items() if "free" not in known[k].metadata}

@@ -1,0 +1,1 @@
+"""Learning from other teams' predictions. Nothing here knows of BERT."""

@@ -1,0 +1,147 @@
+"""Targets from teams that are jobs of their own, and meet only in a folder.
+
+This is the one exchange whose results depend on timing.
+"""
+
+import hashlib
+import os
+import typing
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from codistill.comm import codec
+from codistill.comm.formats import WeightFormat
+from codistill.comm.store import Expected, WeightStore
+from codistill.distill.config import DistillConfig
+from codistill.distill.exchange import Exchange, Heads
+from codistill.distill.peers import Peers
+from codistill.utils.errors import InputError
+from codistill.utils.storage import is_url
+
+_FORMATS: tuple[WeightFormat, ...] = typing.get_args(WeightFormat)
+_LOOKS_PER_SWAP = 10
+
+
+@dataclass(frozen=True)
+class SharedFolder:
+    """Where teams that run as separate jobs leave their weights for each other.
+
+    Args:
+        path: A folder that the first rank of every job can reach.
+        team: This job's number, from 0.
+        num_teams: How many jobs there are.
+        max_staleness: Stop learning from a peer after so many of our steps without new weights
+            from it. The default is ten swaps' worth.
+        tag: Files with another tag are ignored. Use it for what shapes cannot tell apart, such
+            as the vocabulary.
+    """
+
+    path: str | os.PathLike[str]
+    team: int
+    num_teams: int
+    _: KW_ONLY
+    max_staleness: int | None = None
+    tag: str = ""
+
+    def __post_init__(self) -> None:
+        if is_url(self.path):
+            raise InputError(f"path must be a local or mounted folder, not the URL {self.path}")
+        if self.num_teams < 2 or not 0 <= self.team < self.num_teams:
+            raise InputError(
+                f"need num_teams >= 2 and 0 <= team < num_teams, not team {self.team} "
+                f"of {self.num_teams}"
+            )
+        if self.max_staleness is not None and self.max_staleness < 1:
+            raise InputError(f"max_staleness must be at least 1, not {self.max_staleness}")
+
+
+class FolderSwap(Exchange):
+    """The leader's store finds new weights, and all its team install them at one step."""
+
+    def __init__(
+        self, model: nn.Module, peers: Peers, config: DistillConfig, folder: SharedFolder
+    ) -> None:
+        self.model, self.peers, self.config = model, peers, config
+        self.max_staleness = config.staleness_limit
+        self.installed: dict[int, tuple[int, int]] = {}
+        """For each peer heard from, our step when its weights came, and their checksum."""
+        self._bytes_sent, self._begun = 0, False
+        self.store = None
+        if peers.teams.team_rank == 0:
+            models = {folder.team: model} | peers.models
+            expected = {team: _expected(each, folder.tag) for team, each in models.items()}
+            self.store = WeightStore(Path(folder.path), folder.team, expected)
+
+    @property
+    def bytes_sent(self) -> int:
+        return self._bytes_sent
+
+    def predictions(self, step: int, own: Heads, inputs: Any) -> list[Heads]:
+        return self.peers.predict(inputs, self._fresh(step))
+
+    def work_ahead(self, step: int, inputs: Any) -> None:
+        self.peers.work_ahead(inputs, self._fresh(step))
+
+    def advance(self, step: int) -> None:
+        first, self._begun = not self._begun, True
+        if step < self.config.burnin_steps:
+            if first and self.store:  # An earlier run may have left weights in our name.
+                self.store.withdraw()
+            return
+        if first or self.config.swap_due(step):
+            self._publish(step)
+        if step % max(1, self.config.every // _LOOKS_PER_SWAP) == 0:
+            self._pick_up(step)
+
+    def report(self, step: int) -> dict[str, float]:
+        ages = [step - since for since, _ in self.installed.values()]
+        return {"peers_in_use": len(self._fresh(step))} | ({"peer_age": max(ages)} if ages else {})
+
+    def _fresh(self, step: int) -> list[int]:
+        ages = {team: step - since for team, (since, _) in self.installed.items()}
+        return sorted(team for team, age in ages.items() if age <= self.max_staleness)
+
+    def _publish(self, step: int) -> None:
+        format = self.config.wire_format
+        payload = codec.encode(self.model, format, torch.device("cpu") if self.store else None)
+        if self.store and payload is not None:
+            self.store.publish(payload.numpy(), format, step)
+            self._bytes_sent += payload.nbytes
+
+    def _pick_up(self, step: int) -> None:
+        messages = self.store.collect() if self.store else {}
+        news = torch.full((len(self.peers.models), 2), -1)  # Each peer's format and checksum.
+        for row, team in zip(news, self.peers.models, strict=True):
+            if message := messages.get(team):
+                row[0], row[1] = _FORMATS.index(message.weight_format), message.checksum
+        if self.peers.teams.team_size > 1:
+            dist.broadcast(news, group=self.peers.teams.team_group, group_src=0)
+        for (format, checksum), team in zip(news.tolist(), self.peers.models, strict=True):
+            # After a resume, a dead peer's last file is found again. That makes it no younger.
+            if format >= 0 and checksum != self.installed.get(team, (0, -1))[1]:
+                payload = torch.from_numpy(messages[team].weights) if self.store else None
+                self.peers.install(team, payload, _FORMATS[format])
+                self.installed[team] = step, checksum
+
+    def state_dict(self) -> dict[str, Tensor]:
+        installed = {f"installed.{team}": torch.tensor(v) for team, v in self.installed.items()}
+        return self.peers.state_dict(sorted(self.installed)) | installed
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.installed = {
+            team: (int(saved[0]), int(saved[1]))
+            for team in self.peers.load_state_dict(state)
+            if (saved := state.get(f"installed.{team}")) is not None
+        }
+
+
+def _expected(model: nn.Module, tag: str) -> Expected:
+    layout = [(name, list(t.shape), str(t.dtype)) for name, t in codec.weights_of(model).items()]
+    digest = hashlib.sha256(repr((layout, tag)).encode()).hexdigest()
+    return Expected(digest, {format: codec.encoded_size(model, format) for format in _FORMATS})

@@ -1,0 +1,1 @@
+"""Teams, collectives, and starting and stopping a job's ranks."""

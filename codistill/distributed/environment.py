@@ -1,0 +1,64 @@
+"""What the launcher, if there was one, says of this process."""
+
+import os
+import socket
+from typing import NamedTuple
+
+from codistill.utils.errors import InputError
+
+
+class _Variables(NamedTuple):
+    rank: str
+    world_size: str
+    local_rank: str
+    job: tuple[str, ...] = ()
+    """Only those that every node has alike. Slurm's are not, under another launcher."""
+
+
+_LAUNCHERS = {
+    "torchrun": _Variables("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    "Open MPI": _Variables(
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        ("PMIX_NAMESPACE",),
+    ),
+    "MPICH": _Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    # In a batch script, only `srun` sets the step's task count.
+    "srun": _Variables(
+        "SLURM_PROCID",
+        "SLURM_STEP_NUM_TASKS",
+        "SLURM_LOCALID",
+        ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+    ),
+}
+
+
+class Launched(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    node: str
+    job: str
+    """Tells this job from others, as far as the launcher allows."""
+
+
+def launched() -> Launched | None:
+    """None for a process that was started by hand, or as the only task of `srun` or `mpiexec`."""
+    env = os.environ
+    for launcher, names in _LAUNCHERS.items():
+        if names.rank in env and names.world_size in env:
+            rank, size = env[names.rank], env[names.world_size]
+            if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+                raise InputError(
+                    f"the environment has {names.rank}={rank} and {names.world_size}={size}, "
+                    "which name no rank of a job; correct them, or unset them"
+                )
+            if launcher != "torchrun" and int(size) == 1:
+                return None
+            node = socket.gethostname()
+            if "GROUP_RANK" in env:  # torchrun's number for the node
+                node = f"{node}/{env['GROUP_RANK']}"
+            job = "-".join(env[name] for name in names.job if name in env)
+            return Launched(int(rank), int(size), int(env.get(names.local_rank, rank)), node, job)
+    return None

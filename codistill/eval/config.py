@@ -1,0 +1,25 @@
+"""The options of evaluation during training."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from codistill.utils.options import free
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    """Evaluation"""
+
+    eval_steps: int = free(
+        "the steps between evaluations; 0 is at the end only", 0, least=0, common=True
+    )
+    eval_dir: str | None = free("the held-out shards (default: those in --input_file)", None)
+    num_eval_examples: int = free("the most held-out rows to use", 10_000, least=1)
+    eval_batch_size: int | None = free(
+        "the rows in a batch (default: as in training)", None, least=1, most=1 << 20
+    )
+    target_mlm_accuracy: float = free("stop once an evaluation reaches this", 0.0, least=0, most=1)
+
+    def reaches_target(self, row: Mapping[str, Any]) -> bool:
+        return 0 < self.target_mlm_accuracy <= (row.get("eval_mlm_accuracy") or 0)

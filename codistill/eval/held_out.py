@@ -1,0 +1,84 @@
+"""Loss and accuracy on held-out rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from codistill.data.hdf5 import Limits
+from codistill.data.rows import Rows
+from codistill.data.shards import Reader, Shard, find_shards, shards_vocabulary
+from codistill.data.vocabulary import Vocabulary, check_same_vocabulary
+from codistill.distributed.teams import Teams
+from codistill.eval.agreement import Agreement
+from codistill.losses import VocabShard
+from codistill.losses.logits import row_chunks, shard_of
+from codistill.losses.sparse import argmax, log_probabilities
+from codistill.models.base import Bert
+from codistill.models.batch import Batch
+from codistill.optim.precision import autocast
+
+
+def evaluation_shards(source: str, vocabulary: Vocabulary | None, owner: str) -> list[Shard]:
+    """The held-out shards in `source`, which must have `owner`'s vocabulary."""
+    check_same_vocabulary(shards_vocabulary(source), source, vocabulary, owner)
+    return find_shards(source).for_evaluation
+
+
+def held_out_rows(
+    shards: Sequence[Shard], limits: Limits, most: int, batch_size: int
+) -> Iterator[Rows]:
+    """The first `most` rows of `shards`, in batches, with the masks that they were saved with."""
+    reader = Reader(shards, limits)
+    try:
+        for block in reader.in_order():
+            block = block.take(slice(most))
+            for first in range(0, block.size, batch_size):
+                yield block.take(slice(first, first + batch_size))
+            most -= block.size
+            if not most:
+                break
+    finally:
+        reader.close()
+
+
+@torch.no_grad()
+def evaluate(
+    model: Bert, batches: Iterable[Rows | None], precision: str, teams: Teams | None = None
+) -> dict[str, float]:
+    """Means over masked tokens and over sequences. With `teams`, over a whole team's batches.
+
+    For None the model runs but nothing counts, which keeps a sharded model's ranks in step.
+    """
+    device = next(model.parameters()).device
+    sums = torch.zeros(2, 3, dtype=torch.float64, device=device)  # [head, (rows, loss, hits)]
+    agreement = Agreement(teams) if teams and teams.num_teams > 1 else None
+    was_training = model.training
+    model.eval()
+    for rows in batches:
+        batch = Batch.pack(*rows or Rows.filler()).to(device)
+        with autocast(device, precision):
+            outputs = model(batch)
+        for n, head in enumerate(model.heads if rows else ("mlm",)):
+            logits, columns = outputs[head], shard_of(outputs[head])
+            labels = columns.all_rows(batch.labels[head])
+            for chunk in row_chunks(logits):
+                part = logits[chunk].float(), labels[chunk], columns
+                sums[n] += _score(*part)
+                if agreement and head == "mlm":
+                    agreement.add(*part)
+    model.train(was_training)
+    if teams:
+        dist.all_reduce(sums, group=teams.team_group)
+    (mlm_loss, mlm_accuracy), (_, nsp_accuracy) = (sums[:, 1:] / sums[:, :1].clamp(min=1)).tolist()
+    results = {"eval_mlm_loss": mlm_loss, "eval_mlm_accuracy": mlm_accuracy}
+    results |= {"eval_nsp_accuracy": nsp_accuracy} if "nsp" in model.heads else {}
+    return results | (agreement.results() if agreement else {})
+
+
+def _score(logits: Tensor, labels: Tensor, columns: VocabShard) -> Tensor:
+    """The rows, their summed cross-entropy, and how many were guessed right."""
+    losses = -log_probabilities(logits, labels[:, None], columns)[:, 0]
+    hits = argmax(logits, columns) == labels
+    return torch.stack((torch.ones_like(losses), losses, hits)).sum(1)

@@ -1,0 +1,134 @@
+"""Training each method from each seed, and reading what came of it."""
+
+import os
+from collections.abc import Sequence
+from itertools import combinations, product
+from pathlib import Path
+from statistics import mean
+from urllib.parse import quote
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from codistill.checkpoint.loading import open_model
+from codistill.data.rows import Rows
+from codistill.distributed.launch import launch_locally
+from codistill.distributed.teams import accelerator
+from codistill.eval.held_out import evaluate, evaluation_shards, held_out_rows
+from codistill.experiments.methods import Method
+from codistill.experiments.results import Comparison, Outcome, Run
+from codistill.losses import dense
+from codistill.metrics.jsonl import metrics_path, rows_until
+from codistill.models.batch import Batch
+from codistill.models.build import parameter_count
+from codistill.trainer.spec import RunSpec, build_run_spec
+from codistill.utils.errors import InputError
+from codistill.utils.flags import as_flags
+from codistill.utils.host import available_cores
+from codistill.utils.options import replace
+
+_PEER_COST = 1 / 3  # A forward pass, as a share of a forward and a backward.
+
+
+def compare(
+    methods: Sequence[Method], seeds: Sequence[int], test_file: str | None, into: Comparison
+) -> None:
+    """Finished runs are kept, and a stopped one resumes. `into` is saved after each."""
+    trials = list(product(dict.fromkeys(seeds), methods))
+    specs = [_spec(method, seed, into.folder) for seed, method in trials]  # Refuse before any run.
+    test = _test_rows(test_file, specs[0])
+    most = max(method.config.parallel.num_ranks or 1 for method in methods)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, available_cores() // most)))
+    predictions: dict[str, list[Tensor]] = {method.name: [] for method in methods}
+    for number, ((seed, method), spec) in enumerate(zip(trials, specs, strict=True), 1):
+        config = spec.config
+        if spec.resume.state.step < spec.last_step:
+            print(f"run {number} of {len(trials)}: {method.name}, seed {seed}", flush=True)
+            launch_locally(as_flags(config), config.parallel.num_ranks or 1)
+            if _spec(method, seed, into.folder).resume.state.step < spec.last_step:
+                raise InputError(
+                    f"{config.checkpoint.output_dir} stopped early; the same command goes on"
+                )
+        models = (
+            open_model(str(config.checkpoint.output_dir), team).model() for team in config.job_teams
+        )
+        losses = [evaluate(m.to(accelerator()), test, "fp32") for m in (models if test else ())]
+        test_loss = _finite(mean(each["eval_mlm_loss"] for each in losses)) if losses else None
+        outcome = into.outcomes.setdefault(method.name, _blank(method))
+        outcome.runs.append(_read(method, spec, test_loss))
+        if len(seeds) > 1:
+            predictions[method.name].append(
+                _predictions(config.checkpoint.output_dir, test or spec.held_out)
+            )
+            shares = [
+                (a != b).double().mean() for a, b in combinations(predictions[method.name], 2)
+            ]
+            outcome.disagreement = mean(map(float, shares)) if shares else None
+        into.save()
+
+
+def _spec(method: Method, seed: int, folder: Path) -> RunSpec:
+    output = folder / "runs" / f"{quote(method.name, safe='')}.{seed}"
+    config = replace(method.config, seed=seed, output_dir=output)
+    return build_run_spec(config, config.parallel.num_ranks or 1, accelerator())
+
+
+def _test_rows(source: str | None, spec: RunSpec) -> list[Rows]:
+    if source is None:
+        return []
+    shards = evaluation_shards(source, spec.models.vocabulary, spec.config.data.input_file)
+    most = spec.config.eval.num_eval_examples
+    if rows := list(held_out_rows(shards, spec.limits, most, spec.held_out[0].size)):
+        return rows
+    raise InputError(f"--test_file {source} has no rows")
+
+
+def _blank(method: Method) -> Outcome:
+    config = method.config
+    hidden = config.distill.steps_in_flight / config.distill.every
+    if config.num_teams == 1 or config.distill.exchanges_logits:
+        hidden = 1
+    local = "--output_dir", "--input_file", "--eval_dir", "--vocab_file", "--config_file"
+    flags = [flag for flag in as_flags(config) if not flag.startswith(local)]
+    return Outcome(flags, 0 if config.diloco.every else hidden, [])
+
+
+def _read(method: Method, spec: RunSpec, test_loss: float | None) -> Run:
+    config, exchange = spec.config, spec.config.distill
+    teams = [
+        list(rows_until(metrics_path(config.checkpoint.output_dir, team), spec.last_step))
+        for team in config.job_teams
+    ]
+    steps = np.array([row["step"] for row in teams[0] if "eval_mlm_loss" in row])
+
+    def at_evaluations(key: str) -> np.ndarray:
+        """The teams' mean. A total is interpolated where no training row falls on that step."""
+        points = ([(0, 0), *((r["step"], r[key]) for r in rows if key in r)] for rows in teams)
+        return np.mean([np.interp(steps, *np.array(each, float).T) for each in points], 0)
+
+    sent = at_evaluations("cross_team_bytes")
+    if method.sides > config.num_teams:  # Each side's share of a ring all-reduce in fp32.
+        size = 4 * parameter_count(spec.models.configs[0])
+        sent = steps * size * 2 * (method.sides - 1) / method.sides
+    peers = len(exchange.peers_of(0, config.num_teams)) * exchange.runs_peers
+    with_peers = np.maximum(0, steps - exchange.burnin_steps - exchange.steps_in_flight)
+    work = (
+        config.num_teams * config.data.train_batch_size * (steps + with_peers * peers * _PEER_COST)
+    )
+    pauses = at_evaluations("evaluation_seconds") + at_evaluations("snapshot_seconds")
+    series = at_evaluations("eval_mlm_loss"), work, at_evaluations("elapsed_seconds") - pauses, sent
+    loss, sequences, seconds, sent_so_far = (each.round(5).tolist() for each in series)
+    loss = [_finite(value) for value in loss]
+    return Run(config.seed, steps.tolist(), loss, sequences, seconds, sent_so_far, test_loss)
+
+
+def _finite(value: float) -> float | None:
+    return value if np.isfinite(value) else None
+
+
+@torch.no_grad()
+def _predictions(run: Path, rows: Sequence[Rows]) -> Tensor:
+    """The first team's best guess at each masked token."""
+    model = open_model(str(run)).model().to(device := accelerator())
+    return torch.cat([dense(model(Batch.pack(*r).to(device))["mlm"]).argmax(1) for r in rows])

@@ -1,0 +1,1 @@
+"""Meters and timers, and the sinks that take their rows."""

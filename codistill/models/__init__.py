@@ -1,0 +1,1 @@
+"""The encoders. They know nothing of the cluster."""

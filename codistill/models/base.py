@@ -1,0 +1,134 @@
+"""What the two encoders share: the stack of layers and the masked-LM head."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from codistill.losses import LazyLogits, Logits
+from codistill.models.activations import ACTIVATIONS
+from codistill.models.batch import Batch
+from codistill.models.config import BertConfig
+from codistill.models.layer import Layer
+from codistill.utils.cpu_matmul import Linear
+
+
+class VocabEmbedding:
+    """How the parameters with a row for each token are kept and applied. These are whole."""
+
+    def place(self, table: Tensor) -> Tensor:
+        return table
+
+    def embed(self, tokens: Tensor, table: Tensor, sparse: bool) -> Tensor:
+        return F.embedding(tokens, table, sparse=sparse)
+
+    def project(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> LazyLogits:
+        return LazyLogits(hidden, weight, bias)
+
+
+class MaskedLMHead(nn.Module):
+    def __init__(
+        self,
+        config: BertConfig,
+        activation: str,
+        norm: nn.LayerNorm,
+        dense_bias: bool = True,
+        decoder_bias: bool = True,
+    ) -> None:
+        super().__init__()
+        vocab, width = config.vocab_size, config.hidden_size
+        self.dense = Linear(width, width, dense_bias)
+        self.activation = ACTIVATIONS[activation]
+        self.norm = norm
+        self.decoder = None if config.tie_word_embeddings else nn.Linear(width, vocab, bias=False)
+        self.bias = nn.Parameter(torch.zeros(vocab)) if decoder_bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The states that the decoder reads."""
+        return self.norm(self.activation(self.dense(x)))
+
+
+class Bert(nn.Module):
+    """An encoder with its pretraining heads.
+
+    Calling it on a `Batch` gives logits by head: "mlm", a row for each masked token, and
+    "nsp", a row for each sequence, if the model has that head.
+    """
+
+    heads: tuple[str, ...]
+    layers: nn.ModuleList
+    mlm: MaskedLMHead
+
+    def __init__(self, config: BertConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.checkpoint_activations = False
+        self.vocab_embedding = VocabEmbedding()
+        self.words = nn.Embedding(config.vocab_size, config.hidden_size)
+
+    def forward(self, batch: Batch) -> dict[str, Logits]:
+        # An alias from before the embedding passes its gradient on after the embedding's. Only
+        # in that order does autograd add a sparse and a dense one without copying the table.
+        weight, bias = self.decoder[0][...], self.decoder[1]
+        x = self.encode(self.embed(batch), batch, range(len(self.layers)))
+        outputs: dict[str, Any] = self.summarise(x, batch)
+        return outputs | {"mlm": self.vocab_embedding.project(outputs["mlm"], weight, bias)}
+
+    def embed(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def encode(self, x: Tensor, batch: Batch, layers: range) -> Tensor:
+        """Run these layers. The model's last returns only the rows in `batch.outputs`."""
+        recompute = self.checkpoint_activations and torch.is_grad_enabled()
+        extra = self.layer_arguments(batch)
+        for index in layers:
+            # After the last attention, no other token can affect the loss.
+            keep = batch.outputs if index == len(self.layers) - 1 else None
+            layer, arguments = self.layers[index], (x, batch, keep, *extra[index])
+            x = (
+                checkpoint(layer, *arguments, use_reentrant=False)
+                if recompute
+                else layer(*arguments)
+            )
+        return x
+
+    def layer_arguments(self, batch: Batch) -> list[tuple[Tensor, ...]]:
+        """What else each layer takes."""
+        return [()] * len(self.layers)
+
+    def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """From the last layer's output to the decoder's input, and to any other head's logits."""
+        raise NotImplementedError
+
+    def initial_(self, name: str, weight: Tensor) -> None:
+        """Fill the matrix called `name` with its starting values."""
+        raise NotImplementedError
+
+    @property
+    def decoder(self) -> tuple[Tensor, Tensor | None]:
+        """Its weight and bias."""
+        return (self.mlm.decoder or self.words).weight, self.mlm.bias
+
+    def compile_layers(self) -> None:
+        for layer in self.layers:
+            if isinstance(layer, Layer):
+                layer.compiled = True
+
+    def use_vocab_embedding(self, vocab_embedding: VocabEmbedding) -> None:
+        self.vocab_embedding = vocab_embedding
+        owners = (self.words, "weight"), (self.mlm.decoder, "weight"), (self.mlm, "bias")
+        for module, name in owners:
+            if (table := getattr(module, name, None)) is not None:
+                setattr(
+                    module,
+                    name,
+                    nn.Parameter(vocab_embedding.place(table.data), table.requires_grad),
+                )
+
+    def embed_words(self, batch: Batch) -> Tensor:
+        # A sparse gradient is added straight into the tied decoder's dense one, which saves two
+        # passes over the table. On GPUs those passes are cheap, and sparse sums wait for the host.
+        sparse = self.config.tie_word_embeddings and batch.input_ids.device.type == "cpu"
+        return self.vocab_embedding.embed(batch.input_ids, self.words.weight, sparse)

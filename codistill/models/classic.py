@@ -1,0 +1,68 @@
+"""BERT as published: post-norm, learnt positions, and a next-sentence head."""
+
+from torch import Tensor, nn
+
+from codistill.models.activations import ACTIVATIONS
+from codistill.models.attention import SelfAttention
+from codistill.models.base import Bert, MaskedLMHead
+from codistill.models.batch import Batch
+from codistill.models.config import ClassicConfig
+from codistill.models.dropout import dropout
+from codistill.models.layer import Layer
+from codistill.utils.cpu_matmul import Linear
+
+
+def _norm(config: ClassicConfig) -> nn.LayerNorm:
+    return nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
+
+
+class ClassicLayer(Layer):
+    def __init__(self, config: ClassicConfig) -> None:
+        super().__init__()
+        self.attention = SelfAttention(config, True, config.attention_probs_dropout_prob)
+        self.attention_norm = _norm(config)
+        self.up = Linear(config.hidden_size, config.intermediate_size)
+        self.activation = ACTIVATIONS[config.hidden_act]
+        self.down = Linear(config.intermediate_size, config.hidden_size)
+        self.mlp_norm = _norm(config)
+        self.dropout = config.hidden_dropout_prob
+
+    def before_attention(self, x: Tensor, *extra: Tensor) -> Tensor:
+        return self.attention.project(x)
+
+    def after_attention(self, x: Tensor, context: Tensor) -> Tensor:
+        update = self.attention.out(context)
+        x = self.attention_norm(x + dropout(update, self.dropout, self.training))
+        update = self.down(self.activation(self.up(x)))
+        return self.mlp_norm(x + dropout(update, self.dropout, self.training))
+
+
+class ClassicBert(Bert):
+    config: ClassicConfig
+    heads: tuple[str, ...] = ("mlm", "nsp")
+
+    def __init__(self, config: ClassicConfig) -> None:
+        super().__init__(config)
+        width = config.hidden_size
+        self.positions = nn.Embedding(config.max_position_embeddings, width)
+        self.segments = nn.Embedding(config.type_vocab_size, width)
+        self.embedding_norm = _norm(config)
+        self.layers = nn.ModuleList(ClassicLayer(config) for _ in range(config.num_hidden_layers))
+        self.pooler = Linear(width, width)
+        self.mlm = MaskedLMHead(config, config.hidden_act, _norm(config))
+        self.nsp = Linear(width, 2)
+
+    def initial_(self, name: str, weight: Tensor) -> None:
+        nn.init.normal_(weight, std=self.config.initializer_range)
+
+    def embed(self, batch: Batch) -> Tensor:
+        x = self.embed_words(batch) + self.segments(batch.segment_ids)
+        x = self.embedding_norm(x + self.positions(batch.positions))
+        return dropout(x, self.config.hidden_dropout_prob, self.training)
+
+    def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
+        first, masked = x.split([batch.sequences, len(batch.masked_lm_ids)])
+        outputs = {"mlm": self.mlm(masked)}
+        if "nsp" in self.heads:
+            outputs["nsp"] = self.nsp(self.pooler(first).tanh())
+        return outputs

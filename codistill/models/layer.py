@@ -1,0 +1,50 @@
+"""An encoder layer: attention, between two stretches of work that is the same for every token."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from codistill.models.attention import SelfAttention
+from codistill.models.batch import Batch
+
+
+class Layer(nn.Module):
+    """Only the two stretches are ever compiled.
+
+    They know nothing of sequences, so the count of tokens is their one changing size, and all the
+    layers share the same kernels.
+    """
+
+    attention: SelfAttention
+    compiled = False
+
+    def forward(self, x: Tensor, batch: Batch, keep: Tensor | None, *extra: Tensor) -> Tensor:
+        """`x` is `[tokens, width]`. With `keep`, return only those rows."""
+        context = self.attention(self._run(type(self).before_attention, x, *extra), batch)
+        if keep is not None:
+            x, context = x.index_select(0, keep), context.index_select(0, keep)
+        return self._run(type(self).after_attention, x, context)
+
+    def before_attention(self, x: Tensor, *extra: Tensor) -> Tensor:
+        """The queries, keys and values. Each of `extra` has a row for every token."""
+        raise NotImplementedError
+
+    def after_attention(self, x: Tensor, context: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _run(self, stretch: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        # torch would compile once more for a single row.
+        if self.compiled and len(tensors[0]) > 1:
+            for tensor in tensors:
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+            stretch = _compiled(stretch)
+        return stretch(self, *tensors)
+
+
+@cache
+def _compiled(stretch: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    # Under DDP, Dynamo would cut a wide layer into a graph for each bucket of gradients.
+    torch._dynamo.config.optimize_ddp = False
+    return torch.compile(stretch, dynamic=False)

@@ -1,0 +1,113 @@
+"""One update: unscale, clip, skip if not finite, and step."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
+
+from codistill.distributed.dtensor import local, part_for, sharded_like
+from codistill.optim.config import OptimizerConfig
+from codistill.optim.norms import Norms, ShardedNorms
+
+OptimizerFactory = Callable[..., torch.optim.Optimizer]
+"""Takes the parameter groups, and the keywords `norms`, `lr` and `betas`."""
+
+
+class Optimizer:
+    """Any torch optimizer, with clipping, loss scaling, and a saved form that suits any layout.
+
+    Of a weight that is sharded over the `team`, the inner optimizer sees only this rank's part.
+    """
+
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        factory: OptimizerFactory,
+        config: OptimizerConfig,
+        team: ProcessGroup | None = None,
+    ) -> None:
+        self.weights, self.max_norm = weights, config.max_grad_norm
+        self.parts = {n: local(w.data) if isinstance(w, DTensor) else w for n, w in weights.items()}
+        self.sharded = [name for name in weights if isinstance(weights[name], DTensor)]
+        self.norms = Norms()
+        if self.sharded and team:
+            self.norms = ShardedNorms({self.parts[name]: weights[name] for name in weights}, team)
+        matrices = [weight for weight in self.parts.values() if weight.ndim > 1]
+        vectors = [weight for weight in self.parts.values() if weight.ndim == 1]
+        groups = [
+            {"params": matrices, "weight_decay": config.weight_decay},
+            {"params": vectors, "weight_decay": 0.0},  # Biases and LayerNorm.
+        ]
+        betas = config.beta1, config.beta2
+        self.inner: Any = factory(groups, norms=self.norms, lr=0.0, betas=betas)
+
+    @torch.no_grad()
+    def step(self, lr: float, loss_scale: Tensor) -> Tensor:
+        """Apply and clear the gradients, and return their norm. Unless finite, they go unused."""
+        for name in self.sharded:  # FSDP may move a part when it first runs.
+            weight, part = self.weights[name], self.parts[name]
+            assert weight.grad is not None
+            part.data, part.grad, weight.grad = local(weight.data), local(weight.grad), None
+        moved = [part for part in self.parts.values() if part.grad is not None]
+        gradients: list[Any] = [part.grad for part in moved]
+        norms = self.norms.whole(_norms(gradients), moved)
+        skipped = ~(norm := norms.norm()).isfinite()
+        divisor = torch.maximum(loss_scale, norm / self.max_norm) if self.max_norm else loss_scale
+        if self.max_norm and getattr(self.inner, "clips_each_tensor", False):
+            torch._foreach_div_(
+                gradients, torch.maximum(loss_scale, norms / self.max_norm).unbind()
+            )
+            divisor = torch.ones_like(divisor)
+        for group in self.inner.param_groups:
+            group["lr"] = lr
+        if getattr(self.inner, "_step_supports_amp_scaling", False):  # As torch's GradScaler asks.
+            # The fused kernels divide and skip as they go: no extra pass, and no host sync.
+            self.inner.grad_scale, self.inner.found_inf = divisor, skipped.float()
+            self.inner.step()
+        elif not skipped:
+            torch._foreach_div_(gradients, divisor)
+            self.inner.step()
+        self.inner.zero_grad()
+        return norm / loss_scale
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """`step`, the count of updates, and each parameter's other state as `KEY.NAME`."""
+        saved = {}
+        for name, part in self.parts.items():
+            for key, value in self.inner.state.get(part, {}).items():
+                if key != "step":
+                    alike = value.shape == part.shape
+                    saved[f"{key}.{name}"] = sharded_like(
+                        value, self.weights[name] if alike else part
+                    )
+        holders = *self.inner.param_groups, *self.inner.state.values()
+        steps = [torch.as_tensor(each["step"]).float() for each in holders if "step" in each]
+        return saved | ({"step": steps[0]} if steps else {})
+
+    def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
+        """A parameter with no saved state, such as a new projection, starts from zeros."""
+        states: dict[Tensor, dict[str, Tensor]] = {part: {} for part in self.parts.values()}
+        for entry, value in saved.items():
+            key, _, name = entry.partition(".")
+            if (weight := self.weights.get(name)) is not None:
+                part = part_for(weight, value) if value.shape == weight.shape else value
+                states[self.parts[name]][key] = part.to(weight.device, copy=True).contiguous()
+        for group in self.inner.param_groups:
+            keys = {key for part in group["params"] for key in states[part]}
+            for part in group["params"]:
+                own = states[part] or {key: torch.zeros_like(part) for key in keys}
+                if "step" in saved:
+                    own["step"] = saved["step"].to(part.device, copy=True)
+                self.inner.state[part] = own
+            if "step" in group:
+                group["step"] = int(saved["step"])
+
+
+def _norms(tensors: list[Tensor]) -> Tensor:
+    if not tensors[0].is_cpu:
+        return torch.stack(torch._foreach_norm(tensors))
+    # BLAS does this several times faster than torch's CPU norm.
+    return torch.stack([t.view(-1).dot(t.view(-1)) for t in tensors]).sqrt()

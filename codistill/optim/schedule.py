@@ -1,0 +1,40 @@
+"""The learning rate."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from codistill.optim.config import ScheduleConfig
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Linear warm-up, then polynomial decay to zero at `steps`."""
+
+    peak: float
+    steps: int
+    warmup: float
+    power: float
+    continuous: bool
+    """Whether the decay starts from the peak, or joins a curve that started at step 0."""
+    offset: int = 0
+    """The first update's place on the curve."""
+    warmup_start: float = 0.0
+
+    @classmethod
+    def from_config(cls, config: ScheduleConfig, linear: bool) -> Self:
+        """By default the decay is `linear` from the peak, or else a square root from step 0."""
+        power = (1.0 if linear else 0.5) if config.lr_decay_power is None else config.lr_decay_power
+        steps = config.lr_decay_steps or config.max_steps
+        warmup = config.warmup_steps / steps or config.warmup_proportion
+        start = config.lr_step_offset, config.start_warmup_step
+        return cls(config.learning_rate, steps, warmup, power, linear, *start)
+
+    def __call__(self, completed: int) -> float:
+        """The rate for the update that follows `completed` steps of the phase."""
+        step = completed + self.offset
+        warmed = max(0.0, step - self.warmup_start) / self.steps
+        if warmed < self.warmup:
+            return self.peak * warmed / self.warmup
+        span = 1 - self.warmup - self.warmup_start / self.steps if self.continuous else 1
+        left = 1 - step / self.steps
+        return self.peak * (left / span if left > 0 and span > 0 else 0.0) ** self.power

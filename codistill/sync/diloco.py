@@ -1,0 +1,112 @@
+"""DiLoCo (Douillard et al., 2023): teams train apart, then step along their mean change."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from codistill.distributed.dtensor import fill, local, part_for, whole
+from codistill.distributed.teams import Teams, check_unmerged, unwrap
+from codistill.sync.base import ParameterSync
+from codistill.utils.errors import InputError
+
+
+class DiLoCo(ParameterSync):
+    """Rewrites the parameters every `every` steps. Buffers and the inner optimizer are left.
+
+        outer = codistill.DiLoCo(model, teams, every=50)
+        ...
+        optimizer.step()
+        outer.step()
+
+    Beside a `Codistiller`, call that one's `step` first, so that peers are swapped while they
+    still differ. Making this object and `step` communicate: every rank must do both.
+
+    Args:
+        model: This team's replica, already on its device.
+        teams: From `split`.
+        every: Inner steps between outer ones.
+        lr, momentum: Of the outer optimizer, which is SGD with Nesterov momentum.
+        init_sync: Start every team from team 0's parameters. Pass False when resuming.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        teams: Teams,
+        *,
+        every: int = 50,
+        lr: float = 0.7,
+        momentum: float = 0.9,
+        init_sync: bool = True,
+    ) -> None:
+        if every < 1 or not lr > 0 or not 0 <= momentum < 1:
+            raise InputError(
+                f"need every >= 1, lr > 0 and 0 <= momentum < 1, not {every}, {lr}, {momentum}"
+            )
+        self._teams, self._every, self._lr, self._momentum = teams, every, lr, momentum
+        named = unwrap(model, teams).named_parameters()
+        self._weights = {name: weight for name, weight in named if weight.requires_grad}
+        self._check_once = cache(partial(check_unmerged, model, teams))
+        self._steps = 0
+        if init_sync:
+            with torch.no_grad():
+                for name, values in self._across_teams(self._weights, self._first).items():
+                    fill(self._weights[name], values)
+        self._anchors = {
+            n: w.detach().to(torch.float32, copy=True) for n, w in self._weights.items()
+        }
+        self._velocities = {name: torch.zeros_like(w) for name, w in self._anchors.items()}
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Call after each optimizer step, also one that a gradient scaler skipped."""
+        self._check_once()
+        self._steps += 1
+        if self._steps % self._every:
+            return
+        changes = {name: anchor - self._weights[name] for name, anchor in self._anchors.items()}
+        for name, mean in self._across_teams(changes, self._mean).items():
+            anchor, velocity = local(self._anchors[name]), local(self._velocities[name])
+            mean = part_for(self._anchors[name], mean)
+            velocity.mul_(self._momentum).add_(mean)
+            anchor.sub_(mean.add_(velocity, alpha=self._momentum), alpha=self._lr)
+            local(self._weights[name]).copy_(anchor)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The step count, and the outer parameters and momentum. They are alike in every team."""
+        return {"steps": torch.tensor(self._steps)} | self._tensors()
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self._steps = int(state["steps"])
+        for name, tensor in self._tensors().items():
+            fill(tensor, state[name])
+
+    def _tensors(self) -> dict[str, Tensor]:
+        kinds = {"anchor": self._anchors, "velocity": self._velocities}
+        return {f"{kind}.{name}": t for kind in kinds for name, t in kinds[kind].items()}
+
+    def _across_teams(
+        self, tensors: Mapping[str, Tensor], combine: Callable[[Tensor], None]
+    ) -> dict[str, Tensor]:
+        """Leaders `combine` them and pass them on, so that each value crosses the link once."""
+        teams = self._teams
+        flat = torch.cat([whole(tensor).reshape(-1).float() for tensor in tensors.values()])
+        if teams.team_rank == 0:
+            combine(flat)
+        if teams.team_size > 1:
+            dist.broadcast(flat, group=teams.team_group, group_src=0)
+        parts = flat.split([tensor.numel() for tensor in tensors.values()])
+        return {n: part.view(t.shape) for (n, t), part in zip(tensors.items(), parts, strict=True)}
+
+    def _first(self, flat: Tensor) -> None:
+        dist.broadcast(flat, group=self._teams.peer_group, group_src=0)
+        self.bytes_sent += flat.nbytes * (self._teams.num_teams - 1) * (self._teams.team == 0)
+
+    def _mean(self, flat: Tensor) -> None:
+        count = self._teams.num_teams
+        flat.masked_fill_(~flat.sum().isfinite(), 0)  # A team that has diverged adds nothing.
+        dist.all_reduce(flat.div_(count), group=self._teams.peer_group)
+        self.bytes_sent += flat.nbytes * 2 * (count - 1) // count  # as in a ring

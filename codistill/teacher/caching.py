@@ -1,0 +1,122 @@
+"""Filling a cache. A block that is already there and sound is kept, so the work can be resumed."""
+
+import dataclasses
+from contextlib import ExitStack, closing, suppress
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from codistill.data.rows import Rows
+from codistill.data.shards import Reader, find_shards, shards_vocabulary, source_folder
+from codistill.data.vocabulary import Vocabulary
+from codistill.losses import LazyLogits, VocabShard
+from codistill.losses.logits import row_chunks
+from codistill.losses.sparse import top_k
+from codistill.models.base import Bert
+from codistill.models.batch import Batch, packing_order
+from codistill.models.config import limits_of
+from codistill.optim.precision import autocast, choose_precision
+from codistill.teacher.cache import MANIFEST, Cache
+from codistill.teacher.config import CacheConfig
+from codistill.teacher.output import StoredOutput
+from codistill.teacher.spec import TeacherSpec
+from codistill.teacher.stage import Stage
+from codistill.utils.errors import InputError
+from codistill.utils.storage import await_file, lock
+
+
+def fill_cache(
+    model: Bert,
+    teacher: TeacherSpec,
+    config: CacheConfig,
+    device: torch.device,
+    rank: int = 0,
+    ranks: int = 1,
+) -> Cache:
+    """Several processes share the blocks out, and need no process group."""
+    source = config.input_file
+    precision = choose_precision(config.precision, device, model.config.hidden_size)
+    teacher.check_vocabulary(shards_vocabulary(source), source)
+    shards = find_shards(source).training
+    with closing(Reader(shards, limits_of(model.config))) as reader, ExitStack() as stack:
+        summaries = [list(reader.summary(n)) for n in range(len(shards))]
+        if not any(rows for rows, *_ in summaries):
+            raise InputError(f"no training rows in {source}")
+        if config.top_k and config.top_k > model.config.vocab_size:
+            raise InputError(f"--top_k {config.top_k} is more than the teacher's vocabulary")
+        cache = Cache(
+            folder=config.output_dir or source_folder(source) / "teacher-cache",
+            origin=teacher.origin,
+            fingerprint=teacher.fingerprint,
+            config=model.config.to_json(),
+            heads=list(teacher.heads),
+            shards=summaries,
+            precision=precision,
+            stored_as="fp32" if config.top_k else config.store_as,
+            top_k=config.top_k,
+            temperature=(config.temperature or 1.0) if config.top_k else None,
+        )
+        if rank == 0:
+            taken = f"another job is filling {cache.folder}; stop it, or use another --output_dir"
+            stack.enter_context(lock(cache.folder / ".lock", taken))
+        _claim(cache, teacher.vocabulary, rank)
+        if rank == 0 and not cache.top_k:
+            decoder = zip(("weight", "bias"), model.decoder, strict=True)
+            cache.write_decoder({k: v.detach().numpy() for k, v in decoder if v is not None})
+        stage = Stage(model, precision)
+        model.to(device)
+        blocks = list(cache.blocks())[rank::ranks]
+        for shard, block in tqdm(blocks, unit="block", disable=bool(rank) or None):
+            rows = reader.block(shard, block)
+            teacher.check_rows(rows, source)
+            with suppress(InputError):
+                cache.read(shard, block, rows)
+                continue
+            cache.write(shard, block, rows, _outputs(stage, rows, cache, config, device))
+    return cache
+
+
+def _claim(cache: Cache, vocabulary: Vocabulary | None, rank: int) -> None:
+    folder = cache.folder
+    if rank == 0 and not (folder / MANIFEST).exists():
+        if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+            raise InputError(f"{folder} is not empty; choose another --output_dir")
+        cache.write_manifest()
+    await_file(folder / MANIFEST, patience=600)
+    found = dataclasses.replace(Cache.open(folder), origin=cache.origin)
+    if changed := [name for name, value in vars(cache).items() if vars(found)[name] != value]:
+        what = "another teacher" if "fingerprint" in changed else f"other {', '.join(changed)}"
+        raise InputError(f"{folder} was begun with {what}; choose another --output_dir")
+    if rank == 0 and vocabulary:
+        vocabulary.write(folder)
+
+
+def _outputs(
+    stage: Stage, rows: Rows, cache: Cache, config: CacheConfig, device: torch.device
+) -> StoredOutput:
+    order = packing_order(rows.lengths)  # Batches of like lengths, each already in its order.
+    parts = []
+    for first in range(0, rows.size, config.batch_size):
+        batch = rows.take(order[first : first + config.batch_size])
+        output = stage.predict(Batch.pack(*batch).to(device))
+        if cache.top_k:
+            with autocast(device, stage.precision):
+                logits = LazyLogits(output.pop("mlm"), *stage.model.decoder)
+            best = cache.top_k, cache.temperature or 1.0, VocabShard()
+            tokens, masses = zip(
+                *(top_k(logits[c], *best) for c in row_chunks(logits)), strict=True
+            )
+            output |= {"tokens": torch.cat(tokens), "masses": torch.cat(masses)}
+        floats = torch.float16 if cache.stored_as == "fp16" else torch.float32
+        arrays = {
+            name: values.to("cpu", torch.int32 if name == "tokens" else floats).numpy()
+            for name, values in output.items()
+        }
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise InputError(
+                f"{cache.origin}'s predictions are not finite; check its weights, "
+                "or use --precision fp32 --store_as fp32"
+            )
+        parts.append(StoredOutput((batch.labels >= 0).sum(1), arrays))
+    return StoredOutput.join(parts).take(order.argsort())

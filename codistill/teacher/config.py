@@ -1,0 +1,74 @@
+"""The options for learning from a frozen teacher, and for caching one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from codistill.distill.config import LOSS_ALIASES, LossName
+from codistill.optim.config import PrecisionName
+from codistill.utils.errors import InputError
+from codistill.utils.options import changed, free, option
+
+_NEED_WEIGHTS = ("teacher_config_file", "teacher_ranks", "init_teacher_layers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherConfig:
+    """A frozen teacher"""
+
+    model: str | None = free(
+        "distil this run, Hugging Face model or older checkpoint", None, flag="teacher", common=True
+    )
+    config_file: Path | None = free(
+        "the teacher's JSON, for an older checkpoint", None, flag="teacher_config_file"
+    )
+    precision: PrecisionName | None = option(
+        "the teacher's precision (default: --precision)", None, flag="teacher_precision"
+    )
+    ranks: int = free(
+        "run it on the job's last N ranks", 0, least=0, most=1 << 10, flag="teacher_ranks"
+    )
+    cache: Path | None = free("a folder that cache-teacher filled", None, flag="teacher_cache")
+    weight: float | None = option(
+        "its loss's factor (default: --distillation_weight)", None, least=0, flag="teacher_weight"
+    )
+    temperature: float | None = option(
+        "its own --distillation_temperature", None, above=0, flag="teacher_temperature"
+    )
+    loss: LossName | None = option(
+        "the direction (default: --distillation_loss if given, else forward_kl)",
+        None,
+        flag="teacher_loss",
+        aliases=LOSS_ALIASES,
+    )
+    task_weight: float = option("the factor on the losses against the labels", 1.0, least=0)
+    hidden_weight: float = option("the factor on the error in its last hidden states", 0.0, least=0)
+    init_teacher_layers: str | None = option("start from these of its layers, such as 0,5,11", None)
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.model or self.cache)
+
+    def __post_init__(self) -> None:
+        for name in changed(self):
+            if not (self.model if name in _NEED_WEIGHTS else self.enabled):
+                raise InputError(f"--{name} applies only with --teacher")
+        if self.cache and self.ranks:
+            raise InputError("--teacher_cache leaves --teacher_ranks nothing to do; give only one")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheConfig:
+    """The cache"""
+
+    input_file: str = option("the shards: a folder, a glob or a zip")
+    output_dir: Path | None = option("where it goes (default: teacher-cache, by the shards)", None)
+    top_k: int | None = option("store the k likeliest tokens, not hidden states", None, least=1)
+    temperature: float | None = option("for --top_k, as in training (default: 1)", None, above=0)
+    precision: PrecisionName = option("the precision at which the teacher runs", "auto")
+    store_as: Literal["fp16", "fp32"] = option("the type of the stored hidden states", "fp16")
+    batch_size: int = option("the rows in a batch", 64, least=1)
+
+    def __post_init__(self) -> None:
+        if self.temperature and not self.top_k:
+            raise InputError("--temperature applies only with --top_k; hidden states suit any")

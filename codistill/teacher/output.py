@@ -1,0 +1,35 @@
+"""What a teacher predicts for a batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from codistill.data.rows import spans
+
+TeacherOutput = dict[str, Tensor]
+"""For each masked token, "mlm": the decoder's input; or "tokens" and "masses": the top k. For
+each sequence, "nsp": that head's logits, if there is one. Rows are in the `Batch`'s order."""
+
+
+class StoredOutput(NamedTuple):
+    """A `TeacherOutput` on the host, in the order of some `Rows`."""
+
+    counts: np.ndarray
+    """Each row's masked tokens."""
+    arrays: dict[str, np.ndarray]
+
+    def take(self, index: np.ndarray) -> Self:
+        counts, tokens = self.counts[index], spans(self.counts, index)
+        taken = {name: a[index if name == "nsp" else tokens] for name, a in self.arrays.items()}
+        return type(self)(counts, taken)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        arrays = {name: np.concatenate([p.arrays[name] for p in parts]) for name in parts[0].arrays}
+        return cls(np.concatenate([part.counts for part in parts]), arrays)
+
+    def tensors(self) -> TeacherOutput:
+        return {name: torch.from_numpy(array) for name, array in self.arrays.items()}

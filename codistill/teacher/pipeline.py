@@ -1,0 +1,95 @@
+"""The teacher on the job's last ranks: a pipeline of stages that works ahead of the students.
+
+Every stage reads the students' batches for itself, so only activations travel. They go from host
+to host, where sending needs nothing of either device.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from codistill.distributed.watchdog import Watchdog
+from codistill.models.base import Bert
+from codistill.models.batch import Batch
+from codistill.optim.precision import DTYPES
+from codistill.teacher.output import TeacherOutput
+from codistill.teacher.spec import TeacherSpec
+from codistill.teacher.stage import Stage
+from codistill.utils.transfer import send
+
+_STEPS_AHEAD = 2
+_BATCHES_BETWEEN_STAGES = 2
+
+TeacherStep = tuple[int, Iterable[tuple[Batch, Sequence[int]]]]
+"""A step's number, and its micro-batches, each with the ranks that wait for its output."""
+
+
+class TeacherRank:
+    def __init__(
+        self, model: Bert, precision: str, stages: int, device: torch.device, watchdog: Watchdog
+    ) -> None:
+        self.rank, self.device, self.watchdog = dist.get_rank(), device, watchdog
+        self.stage = Stage(model, precision, self.rank - (dist.get_world_size() - stages), stages)
+        model.to(device)
+        self._unreceived: deque[list[dist.Work]] = deque()
+
+    def serve(self, steps: Iterable[TeacherStep]) -> None:
+        for step, batches in steps:
+            if not self.watchdog.may_begin(step):
+                break
+            if self.stage.last:
+                self._make_room(_STEPS_AHEAD)
+            self.watchdog.waiting_for("its batch from the shards")
+            for batch, students in batches:
+                self._pass_on(batch, students)
+        self._make_room(1)
+
+    def _pass_on(self, batch: Batch, students: Sequence[int]) -> None:
+        self.watchdog.waiting_for("the teacher's layers")
+        stage, x = self.stage, None
+        if not stage.first:
+            x = torch.empty(len(batch.input_ids), stage.model.config.hidden_size)
+            dist.recv(x, self.rank - 1, dist.group.WORLD)
+            x = send(x, self.device)
+        if stage.last:
+            messages, ranks = list(stage.predict(batch, x).values()), students
+        else:
+            messages, ranks = [stage.encode(batch, x).float()], [self.rank + 1]
+            self._make_room(_BATCHES_BETWEEN_STAGES)
+        for message in (each.cpu() for each in messages if each.numel()):
+            works = (dist.isend(message, rank, dist.group.WORLD) for rank in ranks)
+            self._unreceived[-1] += filter(None, works)
+
+    def _make_room(self, most: int) -> None:
+        """Start a new group of messages, once at most `most` will be on their way."""
+        self.watchdog.waiting_for("the teacher's output to be taken")
+        while len(self._unreceived) >= most:
+            for work in self._unreceived.popleft():
+                work.wait()
+        self._unreceived.append([])
+
+
+def receive(
+    teacher: TeacherSpec, batches: Sequence[Batch], device: torch.device
+) -> Iterator[TeacherOutput]:
+    """A student's side. It asks for the whole step at once, and waits for each as it is needed."""
+    source, dtype = dist.get_world_size() - 1, DTYPES[teacher.precision]
+
+    def ask(batch: Batch) -> tuple[dict[str, Tensor], list[dist.Work | None]]:
+        shapes = {
+            "mlm": (len(batch.masked_lm_ids), teacher.config.hidden_size),
+            "nsp": (batch.sequences, 2),
+        }
+        output = {head: torch.empty(shapes[head], dtype=dtype) for head in teacher.heads}
+        return output, [dist.irecv(t, source, dist.group.WORLD) for t in output.values() if len(t)]
+
+    def collect(output: TeacherOutput, works: list[dist.Work | None]) -> TeacherOutput:
+        for work in filter(None, works):
+            work.wait()
+        return {head: send(values, device) for head, values in output.items()}
+
+    return starmap(collect, [ask(batch) for batch in batches])

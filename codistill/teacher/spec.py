@@ -1,0 +1,61 @@
+"""Which teacher a job has, and whether it suits the data."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from codistill.data.rows import Rows
+from codistill.data.vocabulary import Vocabulary, check_same_vocabulary, find_vocabulary
+from codistill.models.base import Bert
+from codistill.models.config import MOST_PADDING, BertConfig, parse_config
+from codistill.teacher.cache import Cache
+from codistill.teacher.stage import fingerprint
+from codistill.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class TeacherSpec:
+    """Everything about it but its weights."""
+
+    origin: str
+    config: BertConfig
+    heads: tuple[str, ...]
+    vocabulary: Vocabulary | None
+    fingerprint: str
+    cache: Cache | None = None
+    precision: str = "fp32"
+
+    @classmethod
+    def of_model(cls, origin: str, model: Bert, vocabulary: Vocabulary | None) -> Self:
+        return cls(origin, model.config, model.heads, vocabulary, fingerprint(model))
+
+    @classmethod
+    def of_cache(cls, cache: Cache) -> Self:
+        config, vocabulary = (
+            parse_config(cache.config, str(cache.folder)),
+            find_vocabulary(cache.folder),
+        )
+        return cls(cache.origin, config, tuple(cache.heads), vocabulary, cache.fingerprint, cache)
+
+    @property
+    def setting(self) -> str:
+        """What a resumed run must keep. Where the teacher runs is not part of it."""
+        top_k = self.cache and self.cache.top_k
+        return self.fingerprint + (f", top {top_k}" if top_k else "")
+
+    def check_vocabulary(self, of_shards: Vocabulary | None, source: str) -> None:
+        check_same_vocabulary(of_shards, source, self.vocabulary, f"the teacher {self.origin}")
+        if of_shards and not 0 <= self.config.vocab_size - len(of_shards) <= MOST_PADDING:
+            raise InputError(
+                f"the data in {source} has a vocabulary of {len(of_shards)} tokens, but the "
+                f"teacher {self.origin} has {self.config.vocab_size}; prepare it with the "
+                "teacher's vocab.txt as --vocab_file"
+            )
+
+    def check_rows(self, rows: Rows, source: str) -> None:
+        """Shards with no vocabulary beside them still give away their [CLS]."""
+        first, *others = set(rows.input_ids[:, 0].tolist())
+        if self.vocabulary and not others and first != (ours := self.vocabulary.ids["[CLS]"]):
+            raise InputError(
+                f"the data in {source} has another vocabulary than the teacher {self.origin}: "
+                f"its rows start with token {first}, and the teacher's [CLS] is {ours}"
+            )

@@ -1,0 +1,55 @@
+"""Running a teacher, or some of its layers."""
+
+import hashlib
+import json
+
+import torch
+from torch import Tensor, nn
+
+from codistill.models.base import Bert
+from codistill.models.batch import Batch
+from codistill.optim.precision import DTYPES, autocast
+from codistill.teacher.output import TeacherOutput
+
+
+class Stage:
+    """The first stage also embeds the tokens, and the last also runs the heads."""
+
+    def __init__(self, model: Bert, precision: str, index: int = 0, stages: int = 1) -> None:
+        """Takes over `model`, and lets go of the weights that other stages use."""
+        self.model, self.precision = model.requires_grad_(False).eval(), precision
+        depth = len(model.layers)
+        self.layers = range(depth * index // stages, depth * (index + 1) // stages)
+        self.first, self.last = index == 0, index == stages - 1
+        for n in set(range(depth)) - set(self.layers):
+            model.layers[n] = nn.Identity()
+        if not self.first:
+            del model.words
+        if stages > 1:  # The students apply the decoder.
+            model.mlm.decoder = None
+        for module in model.modules():  # Autocast would do the same at every step.
+            if isinstance(module, nn.Linear):
+                module.to(DTYPES[precision])
+
+    @torch.no_grad()
+    def encode(self, batch: Batch, x: Tensor | None = None) -> Tensor:
+        """`x` is the previous stage's result."""
+        with autocast(batch.input_ids.device, self.precision):
+            x = self.model.embed(batch) if x is None else x
+            return self.model.encode(x, batch, self.layers)
+
+    @torch.no_grad()
+    def predict(self, batch: Batch, x: Tensor | None = None) -> TeacherOutput:
+        x = self.encode(batch, x)
+        with autocast(x.device, self.precision):
+            output = self.model.summarise(x, batch)
+        return {name: values.to(DTYPES[self.precision]) for name, values in output.items()}
+
+
+def fingerprint(model: Bert) -> str:
+    """The same for the same model, whatever files it came from."""
+    digest = hashlib.sha256(json.dumps(model.config.to_json(), sort_keys=True).encode())
+    for name, weight in sorted(model.state_dict().items()):
+        digest.update(name.encode())
+        digest.update(weight.contiguous().numpy().data)
+    return digest.hexdigest()[:16]

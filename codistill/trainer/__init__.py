@@ -1,0 +1,1 @@
+"""The training loop, and the builders that wire the parts together."""

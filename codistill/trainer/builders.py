@@ -1,0 +1,154 @@
+"""From a config to the parts of a trainer. Each choice among methods is made here, once."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from codistill import Codistiller, DiLoCo, SharedFolder
+from codistill.checkpoint.snapshot import TrainState
+from codistill.compat.logs import legacy_sinks
+from codistill.compat.optimizers import BertAdam, apex_optimizer
+from codistill.config import TrainConfig
+from codistill.losses import Divergence
+from codistill.metrics.console import ConsoleSink
+from codistill.metrics.jsonl import JsonLinesSink
+from codistill.metrics.sinks import MetricsSink
+from codistill.metrics.tensorboard import TensorBoardSink
+from codistill.metrics.timers import Timers
+from codistill.models.base import Bert
+from codistill.models.batch import Batch
+from codistill.models.build import build_meta_model
+from codistill.optim.lamb import Lamb
+from codistill.optim.optimizer import Optimizer, OptimizerFactory
+from codistill.optim.precision import LossScale
+from codistill.optim.schedule import Schedule
+from codistill.sync.base import ParameterSync
+from codistill.teacher.source import Teacher
+from codistill.trainer.models import TeamModels
+from codistill.trainer.parallelize import ParallelDims, Replica
+from codistill.trainer.teacher import teacher_divergence
+from codistill.trainer.train_module import Distillation, TrainModule
+
+
+class OptimizerKind(NamedTuple):
+    factory: OptimizerFactory
+    linear_decay: bool
+    """Each keeps the curve that it has in older BERT trainers."""
+
+
+def _elementwise(optimizer: OptimizerFactory, **fixed: Any) -> OptimizerFactory:
+    """For an optimizer that takes no norms, and so need not know how its weights are sharded."""
+    return lambda groups, norms, **defaults: optimizer(groups, **fixed, **defaults)
+
+
+OPTIMIZERS = {
+    "lamb": OptimizerKind(Lamb, linear_decay=False),
+    "adam": OptimizerKind(_elementwise(torch.optim.AdamW, fused=True), linear_decay=True),
+    "bert_lamb": OptimizerKind(partial(Lamb, always_trusts=True), linear_decay=False),
+    "bert_adam": OptimizerKind(_elementwise(BertAdam), linear_decay=True),
+}
+
+
+def build_optimizer(weights: dict[str, Any], config: TrainConfig, team: Any = None) -> Optimizer:
+    name, apex = config.optimizer.name, config.optimizer.apex
+    factory = _elementwise(partial(apex_optimizer, name)) if apex else OPTIMIZERS[name].factory
+    return Optimizer(weights, factory, config.optimizer, team)
+
+
+def build_schedule(config: TrainConfig) -> Schedule:
+    return Schedule.from_config(config.schedule, OPTIMIZERS[config.optimizer.name].linear_decay)
+
+
+def build_train_module(
+    model: Bert,
+    config: TrainConfig,
+    models: TeamModels,
+    dims: ParallelDims,
+    precision: str,
+    teacher: Teacher | None = None,
+    resumed_settings: dict[str, Any] | None = None,
+) -> TrainModule:
+    """`model` is whole, and the same on every rank of the team."""
+    dims.place(model).checkpoint_activations = config.runtime.checkpoint_activations
+    extras = {f"tutor.{name}": w for name, w in teacher.weights.items()} if teacher else {}
+    replica, timers = Replica(model, dims, list(extras.values())), Timers()
+    codistiller = build_codistiller(model, config, models, dims, timers)
+
+    peers = config.distill
+    divergence = Divergence(
+        peers.weight, peers.temperature, peers.reverse, drop_broken_targets=True
+    )
+    distillations = {
+        "codistiller": Distillation(codistiller, divergence, models.heads, "peer_loss")
+    }
+    if teacher:
+        how = teacher_divergence(config)
+        distillations["tutor"] = Distillation(teacher, how, model.heads, "teacher_loss")
+    loss_weights = {f"{head}_loss": config.teacher.task_weight for head in model.heads}
+    loss_weights |= {each.loss: each.divergence.weight for each in distillations.values()}
+    if config.teacher.hidden_weight:
+        loss_weights["hidden_loss"] = config.teacher.hidden_weight
+
+    weights = dict(model.named_parameters()) | extras
+    return TrainModule(
+        replica=replica,
+        syncs=build_syncs(model, config, dims, resumed_settings or {}),
+        optimizer=build_optimizer(weights, config, dims.teams.team_group),
+        loss_scale=LossScale.from_config(config.precision, precision).to(dims.device),
+        precision=precision,
+        loss_weights=loss_weights,
+        distillations=distillations,
+        codistiller=codistiller,
+        teacher=teacher,
+        timers=timers,
+    )
+
+
+def build_codistiller(
+    model: Bert, config: TrainConfig, models: TeamModels, dims: ParallelDims, timers: Timers
+) -> Codistiller:
+    def peer_model(team: int) -> Bert:
+        return dims.place(build_meta_model(models.configs[team]).to_empty(device="cpu"))
+
+    def forward(peer: nn.Module, batch: Batch) -> Any:
+        with timers("peer"):
+            return peer(batch)
+
+    arguments = dataclasses.asdict(config.distill)
+    _, team, staleness = map(arguments.pop, ("num_teams", "team_index", "max_staleness"))
+    if path := config.distill.folder:
+        tokens = "\n".join(models.vocabulary.tokens if models.vocabulary else ())
+        tag = hashlib.sha256(tokens.encode()).hexdigest()
+        place = path, team, config.num_teams
+        arguments["folder"] = SharedFolder(*place, max_staleness=staleness, tag=tag)
+    return Codistiller(model, dims.teams, peer_model=peer_model, forward=forward, **arguments)
+
+
+def build_syncs(
+    model: Bert, config: TrainConfig, dims: ParallelDims, resumed_settings: dict[str, Any]
+) -> dict[str, ParameterSync]:
+    """`--swap_pull`'s is not among these, since it runs inside the codistiller's swap."""
+    if not config.diloco.every:
+        return {}
+    begins = not resumed_settings.get("diloco_steps")
+    return {"diloco": DiLoCo(model, dims.teams, **vars(config.diloco), init_sync=begins)}
+
+
+def build_sinks(
+    config: TrainConfig, team: int, state: TrainState, device: torch.device
+) -> Sequence[MetricsSink]:
+    run, first = config.checkpoint.output_dir, team == config.job_teams[0]
+    steps = range(state.step, state.phase_start + config.schedule.max_steps)
+    sinks: list[MetricsSink] = [JsonLinesSink(run, team, state.phase, state.step)]
+    if config.metrics.tensorboard:
+        sinks.append(TensorBoardSink(run, team, state.step))
+    if first:
+        sinks += legacy_sinks(config.as_json(), build_schedule(config), state.phase_start)
+    bar = first and not config.metrics.disable_progress_bar
+    shown = team if config.num_teams > 1 else None
+    return [*sinks, ConsoleSink(shown, state.phase, steps, device, bar)]

@@ -1,0 +1,113 @@
+"""A run's spec in words, for start-up and for `--dry_run`."""
+
+from codistill.comm.payloads import default_tokens, row_bytes
+from codistill.config import TrainConfig
+from codistill.models.build import parameter_count
+from codistill.models.config import BertConfig
+from codistill.teacher.spec import TeacherSpec
+from codistill.trainer.builders import build_schedule
+from codistill.trainer.spec import RunSpec
+from codistill.trainer.teacher import teacher_divergence
+
+_DIRECTIONS = {False: "forward_kl", True: "reverse_kl"}
+
+
+def describe(spec: RunSpec, device: str) -> str:
+    config, saving, steps = spec.config, spec.config.checkpoint, spec.config.schedule.max_steps
+    teams, size, batch = len(config.job_teams), spec.team_size, config.data.train_batch_size
+    accumulation = config.data.gradient_accumulation_steps
+    configs = spec.models.configs[: None if spec.models.differ else 1]
+    shards = config.parallel.tensor_parallel_size
+    layout = f", vocabulary in {shards} shards" * (shards > 1) + ", FSDP" * config.parallel.fsdp
+    layout += ", compiled" * config.runtime.compile
+    rows = spec.settings["data"]["rows"]
+    schedule = build_schedule(config)
+    every = f"a snapshot every {saving.every:,} steps"
+    held_out = sum(part.size for part in spec.held_out)
+    lines = {
+        "dialect": config.legacy.dialect,
+        "teams": f"{teams} × {size} rank(s), on {device} in {spec.precision}{layout}",
+        "exchange": _exchange(spec),
+        "global batch": f"{teams * batch:,} sequences: {batch:,} a team, "
+        f"as {accumulation} × {batch // size // accumulation} on each rank",
+        "model": "; ".join(map(_model, configs)),
+        **({"teacher": _teacher(spec.teacher, config)} if spec.teacher else {}),
+        "weights": _weights(spec),
+        "schedule": f"phase {saving.phase}, {steps:,} steps of {config.optimizer.name}: "
+        f"warm-up to {schedule.peak:g} over {schedule.warmup * schedule.steps:,.0f}, "
+        f"then decay of power {schedule.power:g}",
+        "shards": f"{len(spec.shards):,} in {config.data.input_file}: {rows:,} rows of up to "
+        f"{max(summary.length for summary in spec.summaries)} tokens, "
+        f"{'fresh' if spec.masker else 'stored'} masks, "
+        f"{steps * batch / rows:.2g} epochs a team",
+        "held out": f"{held_out:,} rows" if held_out else "nothing",
+        "output": f"{saving.output_dir}, {'no snapshots' if saving.skip_checkpoint else every}",
+    }
+    notes = [f"{'note':13} {note}" for note in spec.notes]
+    return "\n".join([f"{name:13} {text}" for name, text in lines.items()] + notes)
+
+
+def _model(model: BertConfig) -> str:
+    return (
+        f"{model.model_type}, {model.num_hidden_layers} layers × {model.hidden_size}, "
+        f"{model.vocab_size:,} tokens, {parameter_count(model) / 1e6:.1f}M parameters"
+    )
+
+
+def _teacher(teacher: TeacherSpec, config: TrainConfig) -> str:
+    place = f"on {config.teacher.ranks} rank(s)" if config.teacher.ranks else "on every rank"
+    if cache := teacher.cache:
+        place = f"as {f'its top {cache.top_k}' if cache.top_k else 'states'} in {cache.folder}"
+    how = teacher_divergence(config)
+    return (
+        f"{teacher.origin} ({_model(teacher.config)}) in {teacher.precision}, {place}; "
+        f"{_DIRECTIONS[how.reverse]} at weight {how.weight:g}, "
+        f"temperature {how.temperature:g}"
+    )
+
+
+def _exchange(spec: RunSpec) -> str:
+    config, exchange = spec.config, spec.config.distill
+    parts = []
+    if exchange.enabled:
+        ring = ", in a ring" * (exchange.topology == "ring")
+        parts += [
+            f"{_traffic(spec)}{ring}, from step {exchange.burnin_steps:,}",
+            f"{_DIRECTIONS[exchange.reverse]} at weight {exchange.weight:g}, "
+            f"temperature {exchange.temperature:g}",
+        ]
+    if config.diloco.every:
+        parts.append(
+            f"DiLoCo every {config.diloco.every:,} steps at rate {config.diloco.lr:g}, "
+            f"momentum {config.diloco.momentum:g}"
+        )
+    return "; ".join(parts) or "none" + ": the teams train independently" * (config.num_teams > 1)
+
+
+def _traffic(spec: RunSpec) -> str:
+    config, exchange, classes = spec.config, spec.config.distill, spec.models.vocab_size
+    if exchange.compact:
+        tokens = exchange.payload_size or default_tokens(exchange.payload, classes)
+        size = row_bytes(exchange.payload, tokens, classes)
+        return f"{tokens} {exchange.payload} tokens ({size} bytes) a prediction, on shared batches"
+    if exchange.exchanges_logits:
+        return "logits every step, on shared batches"
+    weights = f"{exchange.wire_format} weights every {exchange.every:,} steps"
+    if config.distill.folder:
+        return (
+            f"team {config.distill.team_index} of {config.num_teams} in {config.distill.folder}: "
+            f"{weights}, good for {exchange.staleness_limit:,}"
+        )
+    return weights + f", used {exchange.steps_in_flight:,} later" * exchange.overlaps
+
+
+def _weights(spec: RunSpec) -> str:
+    resume = spec.resume
+    if resume.snapshot:
+        taken = f", as saved teams {','.join(map(str, resume.sources.values()))}" * resume.regrouped
+        return f"resuming from {resume.snapshot.name}{taken}"
+    if spec.config.init.init_checkpoint:
+        return f"from {spec.config.init.init_checkpoint}"
+    if spec.config.teacher.init_teacher_layers:
+        return f"from the teacher's layers {spec.config.teacher.init_teacher_layers}"
+    return f"fresh for each team, from seed {resume.state.seed}"

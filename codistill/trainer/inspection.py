@@ -1,0 +1,59 @@
+"""Verifying a run's snapshots, or describing shards and reading all their rows."""
+
+from pathlib import Path
+
+from codistill.checkpoint.search import candidates
+from codistill.checkpoint.snapshot import DamagedSnapshotError, Snapshot, is_partial
+from codistill.compat.checkpoint import checkpoint_files
+from codistill.data.hdf5 import Limits
+from codistill.data.shards import find_shards, shards_vocabulary
+from codistill.data.survey import survey
+from codistill.models.config import limits_of, read_config
+from codistill.utils.errors import InputError
+from codistill.utils.presets import find_preset
+
+
+def inspect(path: Path, config_file: Path | None) -> bool:
+    """Print what is there, and return whether any of it is damaged."""
+    folders, older = candidates(path), checkpoint_files(path)
+    for _, files in reversed(older):
+        print(*files.values(), " from an older trainer, with no checksum")
+    if not folders and (path / "run.json").exists() and not older:
+        raise InputError(f"{path} holds no snapshots")
+    return _snapshots(folders) if folders or older else _shards(path, config_file)
+
+
+def _shards(path: Path, config_file: Path | None) -> bool:
+    splits = find_shards(str(path))
+    vocabulary = shards_vocabulary(str(path))
+    size = len(vocabulary) if vocabulary else None
+    limits = Limits(size or 1 << 31, 1 << 31, 1 << 7)
+    if config_file:
+        config = find_preset(config_file, ".json", "--config_file")
+        limits = limits_of(read_config(config, size))
+    damaged = False
+    for line, sound in survey(splits, limits):
+        print(line, flush=True)
+        damaged |= not sound
+    return damaged
+
+
+def _snapshots(folders: list[Path]) -> bool:
+    damaged = False
+    for folder in reversed(folders):
+        try:
+            print(f"{folder}  {_verified(Snapshot.open(folder))}")
+        except DamagedSnapshotError as error:
+            print(error)
+            damaged |= not is_partial(folder)  # A partial one may be being written now.
+    return damaged
+
+
+def _verified(snapshot: Snapshot) -> str:
+    if faults := list(filter(None, map(snapshot.fault, snapshot.files))):
+        raise DamagedSnapshotError("\n".join(faults))
+    at, size = snapshot.position, sum(file["bytes"] for file in snapshot.files.values())
+    return (
+        f"ok  step {at.step}  phase {at.phase}, {at.phase_step}/{snapshot.settings['max_steps']}  "
+        f"{snapshot.num_teams} team(s)  {size / 1e6:,.1f} MB"
+    )

@@ -1,0 +1,35 @@
+"""From a config to running ranks: this process as one of them, or new ones on this machine."""
+
+from collections.abc import Sequence
+
+import torch
+
+from codistill.config import TrainConfig
+from codistill.distributed.environment import launched
+from codistill.distributed.launch import launch_locally
+from codistill.distributed.teams import accelerator
+from codistill.trainer.describe import describe
+from codistill.trainer.memory import check_memory
+from codistill.trainer.run import run_rank
+from codistill.trainer.spec import build_run_spec
+from codistill.utils.errors import logger
+
+
+def launch(config: TrainConfig, argv: Sequence[str], notes: Sequence[str] = ()) -> None:
+    """`argv` gives `config`, for any new ranks to parse. Only one process prints the `notes`."""
+    me, ranks, device = launched(), config.parallel.num_ranks or 1, accelerator()
+    first = me.rank == 0 if me else config.dry_run or ranks == 1
+    for note in notes if first else ():
+        logger.warning(note)
+    if config.dry_run:
+        spec = build_run_spec(config, ranks, device)
+        if first:
+            print(describe(spec, device.type))
+        return
+    if not me and device.type != "cpu" and ranks < (gpus := torch.accelerator.device_count()):
+        logger.warning(f"using {ranks} of this machine's {gpus} GPUs; pass --num_ranks {gpus}")
+    if me or ranks == 1:
+        run_rank(config)
+    else:  # Refuse bad input once, and not on every rank.
+        check_memory(build_run_spec(config, ranks, device), device, ranks)
+        launch_locally(argv, ranks)

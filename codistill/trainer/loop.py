@@ -1,0 +1,182 @@
+"""The training loop, on one rank."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+import torch
+import torch.distributed as dist
+
+from codistill import Teams, flat_dist_call
+from codistill.checkpoint.snapshot import TrainState
+from codistill.checkpoint.writer import Part, SnapshotWriter, lend_shards
+from codistill.distributed.watchdog import Watchdog
+from codistill.eval.held_out import evaluate
+from codistill.metrics.meter import Meter
+from codistill.metrics.sinks import MetricsSink
+from codistill.trainer.builders import build_schedule, build_sinks, build_train_module
+from codistill.trainer.dataloader import build_dataloader
+from codistill.trainer.parallelize import ParallelDims
+from codistill.trainer.spec import RunSpec
+from codistill.trainer.teacher import build_teacher
+from codistill.trainer.train_module import TrainModule
+from codistill.utils.errors import InputError, logger
+from codistill.utils.seeds import derive_seed
+
+
+class Trainer(ExitStack):
+    def __init__(
+        self, spec: RunSpec, teams: Teams, device: torch.device, watchdog: Watchdog
+    ) -> None:
+        super().__init__()
+        self.spec, self.teams, self.device, self.watchdog = spec, teams, device, watchdog
+        self.config = config = spec.config
+        self.team = config.job_teams[teams.team]
+        self.state = spec.resume.state
+        self.saved_step = self.state.step
+        self.schedule = build_schedule(config)
+        self.dims = ParallelDims(teams, device, config.parallel.fsdp, config.runtime.compile)
+        self.train_module = self._build_train_module()
+        self.timers = self.train_module.timers
+        self.meter = Meter(device, self.train_module.loss_weights, self.timers)
+        self.stateful = self.train_module.stateful | {"meter": self.meter}
+        self._restore()
+        batches = build_dataloader(spec, self.team, teams.team_rank, device)
+        self.batches = self.enter_context(closing(batches))
+        self.sinks: Sequence[MetricsSink] = ()
+        self.writer: SnapshotWriter | None = None
+        if teams.team_rank == 0:
+            self.sinks = build_sinks(config, self.team, self.state, device)
+            saved = config.checkpoint, spec.record, spec.models.vocabulary, config.job_teams
+            self.writer = SnapshotWriter(*saved, teams.team, watchdog.new_store())
+
+    def train(self) -> TrainState:
+        """Run to the end of the phase, or to the step agreed after a signal, and save there."""
+        config, checkpoint = self.config, self.config.checkpoint
+        while self.state.step < self.spec.stop_step and self.watchdog.may_begin(
+            self.state.step + 1
+        ):
+            lr = self.schedule(self.state.phase_step)
+            self._step(lr)
+            if self._due(config.precision.max_skipped_steps) or self._due(checkpoint.every):
+                self._stop_if_diverged()
+            if self._due(config.metrics.log_freq):
+                peers = self.train_module.codistiller.report()
+                self._record(self.meter.row() | peers | {"learning_rate": lr})
+            marked = config.legacy.evaluation_due(self.state.samples, config.data.train_batch_size)
+            if self.spec.held_out and (self._due(config.eval.eval_steps) or marked):
+                self._evaluate()
+            if self._due(checkpoint.every, checkpoint.first_checkpoint_step):
+                with self.timers("snapshot"):
+                    self._save()
+        self._save()
+        for sink in self.sinks:
+            sink.close(self.state.step)
+        if self.writer:
+            self.watchdog.waiting_for("the disk to take the last snapshot")
+            self.writer.wait()
+        return self.state
+
+    def _due(self, interval: int, first: int = 0) -> bool:
+        step = self.state.step
+        periodic = interval > 0 and step % interval == 0 and step >= first
+        return periodic or step == self.spec.last_step
+
+    def _step(self, lr: float) -> None:
+        state = self.state
+        self.watchdog.waiting_for("its batch from the shards")
+        with self.timers("data"):
+            batch = next(self.batches)
+        self.watchdog.waiting_for(self._step_needs())
+        # Dropout is a function of the step, as the data is. So there is no generator to save.
+        seed = derive_seed(state.seed, "dropout", self.team, self.teams.team_rank, state.step)
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` takes a millisecond.
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
+        self.meter.add(self.train_module.step(batch, lr))
+        self.state = state.advanced(self.config.data.train_batch_size)
+        for sink in self.sinks:
+            sink.tick()
+        if self.writer:
+            self.writer.check()
+
+    def _step_needs(self) -> str:
+        config = self.config
+        distils = config.distill.enabled and self.state.step + 1 >= config.distill.burnin_steps
+        meets = self.teams.num_teams > 1 and (distils or self.train_module.syncs)
+        needs = {
+            "the exchange with the other teams": meets,
+            "the teacher's ranks": config.teacher.ranks,
+            "its team's gradients": self.teams.team_size > 1,
+            "its own computation": True,
+        }
+        return " or ".join(need for need, applies in needs.items() if applies)
+
+    def _record(self, row: dict[str, float]) -> None:
+        for sink in self.sinks:
+            sink.write(self.state.step, row)
+
+    def _evaluate(self) -> None:
+        self.watchdog.waiting_for("the evaluation, in which all teams take part")
+        batches, teams = self.spec.held_out, self.teams
+        share = batches[teams.team_rank :: teams.team_size]
+        fillers = [None] * (len(batches[:: teams.team_size]) - len(share)) * self.dims.sharded
+        model, precision = self.train_module.model, self.spec.precision
+        with self.timers("evaluation"), torch.compiler.set_stance("force_eager"):
+            results = evaluate(model, [*share, *fillers], precision, teams)
+        self.train_module.replica.reshard()
+        self._record(results)
+        if self.config.eval.reaches_target(results) and self.state.step < self.spec.stop_step:
+            self.watchdog.stop_here()
+
+    def _stop_if_diverged(self) -> None:
+        scale, limit = self.train_module.loss_scale, self.config.precision.max_skipped_steps
+        skipped, step = int(scale.skipped_in_a_row), self.state.step
+        # A dynamic scale skips its first few steps by design, while it comes down.
+        if skipped >= (limit if scale.dynamic else min(limit, self.spec.last_step)):
+            remedy = "use --precision bf16 or fp32, or " * (self.spec.precision == "fp16")
+            raise InputError(
+                f"team {self.team}'s loss or gradients were not finite (NaN or inf) for "
+                f"{skipped} steps in a row, up to step {step}; none of them changed the "
+                f"weights. Check the starting weights and the data, {remedy}lower --learning_rate "
+                "and go back to an earlier snapshot with --resume_step"
+            )
+        if skipped and not scale.dynamic and step == self.spec.last_step and self.sinks:
+            logger.warning(
+                f"team {self.team}'s last {skipped} step(s) were not finite, so its final weights "
+                "may be of no use; the last snapshot before those steps is kept"
+            )
+
+    def _save(self) -> None:
+        wanted = self.state.step > self.saved_step and not self.config.checkpoint.skip_checkpoint
+        if wanted and (self.writer or self.dims.sharded):
+            self.watchdog.waiting_for("the disk to take the previous snapshot")
+            state = {
+                f"{prefix}.{key}": value
+                for prefix, each in self.stateful.items()
+                for key, value in each.state_dict().items()
+            }
+            part: Part = {"model": self.train_module.model.state_dict(), "state": state}
+            if self.writer:
+                self.writer.save(self.state, part)
+            else:
+                lend_shards(part)
+        self.saved_step = self.state.step
+
+    def _restore(self) -> None:
+        """From whole tensors, whatever layout saved them."""
+        state = self.spec.models.starting_state(self.config, self.spec.resume, self.team)
+        for name, each in self.stateful.items():
+            prefix = f"{name}."
+            if own := {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}:
+                each.load_state_dict(own)
+
+    def _build_train_module(self) -> TrainModule:
+        spec, config, dims = self.spec, self.config, self.dims
+        width = spec.models.configs[self.team].hidden_size
+        teacher = build_teacher(spec.teacher, config, dims, width) if spec.teacher else None
+        model = spec.models.starting(config, spec.resume, self.team)
+        if self.teams.team_size > 1:  # Different processors may draw other weights from one seed.
+            group = self.teams.team_group
+            flat_dist_call(model.parameters(), dist.broadcast, group=group, group_src=0)
+        saved = spec.resume.snapshot.settings if spec.resume.snapshot else None
+        return build_train_module(model, config, spec.models, dims, spec.precision, teacher, saved)

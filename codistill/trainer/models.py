@@ -1,0 +1,206 @@
+"""Each team's model: its config, its vocabulary and its starting weights."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from codistill.checkpoint.huggingface import match_weights
+from codistill.checkpoint.loading import SavedModel
+from codistill.checkpoint.resume import ResumePoint
+from codistill.checkpoint.snapshot import config_setting
+from codistill.compat.loading import LegacyHints
+from codistill.compat.resume import initial_moments
+from codistill.config import TrainConfig
+from codistill.data.shards import shards_vocabulary, training_vocabulary
+from codistill.data.vocabulary import Vocabulary, check_same_vocabulary, find_vocabulary
+from codistill.models.base import Bert
+from codistill.models.build import build_meta_model, build_model
+from codistill.models.config import MOST_PADDING, BertConfig, read_config
+from codistill.teacher.spec import TeacherSpec
+from codistill.trainer.teacher import open_teacher
+from codistill.utils.errors import InputError
+from codistill.utils.options import values
+from codistill.utils.presets import find_preset, listed_paths
+from codistill.utils.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class TeamModels:
+    configs: list[BertConfig]
+    """For every team, in this job or not."""
+    vocabulary: Vocabulary | None
+
+    @classmethod
+    def choose(
+        cls, config: TrainConfig, resume: ResumePoint, teacher: TeacherSpec | None, notes: list[str]
+    ) -> Self:
+        teams = range(config.num_teams)
+        initial = [_initial(config, team) for team in teams if resume.snapshot is None]
+        vocabulary = _vocabulary(config, next(iter(initial), None), resume, notes)
+        size = len(vocabulary) if vocabulary else None
+        if teacher:
+            teacher.check_vocabulary(vocabulary, config.data.input_file)
+            vocabulary, size = vocabulary or teacher.vocabulary, teacher.config.vocab_size
+        if resume.snapshot:
+            saved: list[BertConfig | None] = [resume.config_of(team) for team in teams]
+        else:
+            saved = [each.config if each else None for each in initial]
+        configs = _configs(config, size, saved)
+        _check_teams_fit(config, configs)
+        if teacher and configs[0].vocab_size != size:
+            raise InputError(
+                f"the student's vocab_size is {configs[0].vocab_size} but the teacher's is {size}; "
+                "leave vocab_size out of --config_file"
+            )
+        for team in config.job_teams if resume.snapshot is None else ():
+            if weights := initial[team]:
+                weights.fitted(configs[team], lambda note: notes.extend({note} - set(notes)))
+        if vocabulary and len(vocabulary) < configs[0].vocab_size - MOST_PADDING:
+            notes.append(
+                f"the model's vocab_size is {configs[0].vocab_size} but the vocabulary has only "
+                f"{len(vocabulary)} tokens; leave vocab_size out of the config to match it"
+            )
+        return cls(configs, vocabulary)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.configs[0].vocab_size
+
+    @property
+    def heads(self) -> list[str]:
+        """Those that every team's model has."""
+        first, *others = (build_meta_model(each).heads for each in set(self.configs))
+        return [head for head in first if all(head in heads for heads in others)]
+
+    @property
+    def differ(self) -> bool:
+        return len(set(self.configs)) > 1
+
+    def settings(self, config: TrainConfig) -> dict:
+        """The job's first model, and every team's if they differ."""
+        every = [config_setting(each) for each in self.configs]
+        return {"model": every[config.job_teams[0]], "models": every if self.differ else None}
+
+    def check_shapes(self, resume: ResumePoint) -> None:
+        """A change of model may be allowed, but only one that leaves the parameters as they are."""
+        for team, source in resume.sources.items():
+            if resume.snapshot and resume.snapshot.config(source) != self.configs[team]:
+                weights, origin = resume.snapshot.read(source, "model"), str(resume.snapshot.folder)
+                if match_weights(weights, self.configs[team], origin)[0].keys() != weights.keys():
+                    raise InputError(
+                        f"{origin} has other parameters than this model; use a new --output_dir, "
+                        "and --init_checkpoint to take over the weights alone"
+                    )
+
+    def starting(self, config: TrainConfig, resume: ResumePoint, team: int) -> Bert:
+        drawn_by = 0 if config.distill.pull else team  # Unrelated weights cannot be averaged.
+        torch.manual_seed(derive_seed(resume.state.seed, "weights", drawn_by))
+        model = build_model(self.configs[team])
+        if resume.snapshot:
+            model.load_state_dict(resume.snapshot.read(resume.sources[team], "model"))
+        elif saved := _initial(config, drawn_by):
+            # The spec has already reported what is missing, which keeps its fresh values.
+            model.load_state_dict(saved.fitted(model.config, lambda _: None), strict=False)
+        return model
+
+    def starting_state(
+        self, config: TrainConfig, resume: ResumePoint, team: int
+    ) -> dict[str, Tensor]:
+        """What goes with those weights, under a snapshot's names."""
+        if resume.snapshot:
+            state = resume.snapshot.read(resume.sources[team], "state")
+            if resume.regrouped:  # These are another team's peers. A fresh swap replaces them.
+                state = {k: v for k, v in state.items() if not k.startswith("codistiller.peer.")}
+            afresh = config.legacy.restart_bias_correction and resume.begins_phase
+        else:
+            saved = _initial(config, team) if config.legacy.init_moments else None
+            state = initial_moments(Path(saved.origin), self.configs[team]) if saved else {}
+            afresh = True
+        return state | ({"optimizer.step": torch.zeros(())} if afresh and state else {})
+
+
+def _initial(config: TrainConfig, team: int) -> SavedModel | None:
+    if config.init.init_checkpoint:
+        files = listed_paths(config.init.config_file) if config.init.config_file else []
+        hints = LegacyHints(
+            files[team % len(files)] if files else None, training_vocabulary(config.data)
+        )
+        return hints.open(config.init.init_checkpoint, team, any_team=True)
+    if config.teacher.model and config.teacher.init_teacher_layers:
+        return _layers_of(
+            open_teacher(config.teacher.model, config), config.teacher.init_teacher_layers
+        )
+    return None
+
+
+def _layers_of(teacher: SavedModel, listed: str) -> SavedModel:
+    """The teacher with only these layers, in this order."""
+    depth, words = teacher.config.num_hidden_layers, [word.strip() for word in listed.split(",")]
+    if not set(words) <= set(map(str, range(depth))):
+        raise InputError(f"--init_teacher_layers {listed} must list layers from 0 to {depth - 1}")
+    shallow = dataclasses.replace(teacher.config, num_hidden_layers=len(words))
+    weights = {}
+    for name, blank in build_meta_model(shallow).state_dict().items():
+        source = re.sub(r"(?<=^layers\.)\d+", lambda layer: words[int(layer[0])], name)
+        if source in teacher.weights:
+            weights[name] = teacher.weights[source]
+        elif source != name:  # The modern encoder's layer 0 has no norm before its attention.
+            weights[name] = torch.full(blank.shape, float(name.endswith("weight")))
+    return SavedModel(f"layers {listed} of {teacher.origin}", shallow, weights, teacher.vocabulary)
+
+
+def _vocabulary(
+    config: TrainConfig, initial: SavedModel | None, resume: ResumePoint, notes: list[str]
+) -> Vocabulary | None:
+    own = training_vocabulary(config.data)
+    beside = shards_vocabulary(config.data.input_file) if config.data.vocab_file else None
+    if own and beside and own.tokens != beside.tokens:
+        notes.append(
+            f"--vocab_file is used, though the vocab.txt in {config.data.input_file} differs"
+        )
+    inherited, origin = (initial.vocabulary, initial.origin) if initial else (None, "")
+    if resume.snapshot:
+        inherited, origin = find_vocabulary(resume.snapshot.folder), str(resume.snapshot.folder)
+    check_same_vocabulary(own, config.data.input_file, inherited, origin)
+    return own or inherited
+
+
+def _configs(
+    config: TrainConfig, size: int | None, saved: list[BertConfig | None]
+) -> list[BertConfig]:
+    configs = list(filter(None, saved))
+    if config.init.config_file:
+        size = configs[0].vocab_size if configs else size
+        paths = [
+            find_preset(p, ".json", "--config_file") for p in listed_paths(config.init.config_file)
+        ]
+        if len(paths) not in (1, len(saved)):
+            raise InputError(
+                f"--config_file names {len(paths)} models for {len(saved)} team(s); "
+                "give one, or one for each team"
+            )
+        configs = [read_config(path, size) for path in paths] * (len(saved) // len(paths))
+    elif not configs:
+        raise InputError("give the model's --config_file, or an --init_checkpoint that has one")
+    if config.init.disable_weight_tying:
+        return [dataclasses.replace(each, tie_word_embeddings=False) for each in configs]
+    return configs
+
+
+def _check_teams_fit(config: TrainConfig, configs: list[BertConfig]) -> None:
+    if len(sizes := {each.vocab_size for each in configs}) > 1:
+        raise InputError(
+            f"the teams' models have vocab_size {' and '.join(map(str, sorted(sizes)))}, but "
+            "they need one vocabulary; leave vocab_size out of each --config_file"
+        )
+    for flag in ("diloco_steps", "swap_pull"):
+        if values(config)[flag] and len(set(configs)) > 1:
+            raise InputError(f"--{flag} averages weights, so every team needs one --config_file")
+    shards, (tokens,) = config.parallel.tensor_parallel_size, sizes
+    if -(-tokens // shards) * (shards - 1) >= tokens:
+        raise InputError(f"--tensor_parallel_size {shards} leaves a rank none of {tokens} tokens")

@@ -1,0 +1,125 @@
+"""A rank's life: join the job, agree on the run's spec, and train."""
+
+import dataclasses
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from codistill.checkpoint.run_folder import claim, locked
+from codistill.checkpoint.snapshot import snapshot_folder
+from codistill.config import TrainConfig
+from codistill.distributed.rendezvous import DistContext, init_distributed
+from codistill.distributed.runtime import configure_runtime
+from codistill.distributed.startup import among_ranks, barrier, gather
+from codistill.distributed.teams import split_first
+from codistill.distributed.watchdog import Watchdog
+from codistill.teacher.pipeline import TeacherRank
+from codistill.trainer.dataloader import build_teacher_dataloader
+from codistill.trainer.describe import describe
+from codistill.trainer.loop import Trainer
+from codistill.trainer.memory import check_memory
+from codistill.trainer.spec import RunSpec, build_run_spec, reached_target
+from codistill.trainer.teacher import open_teacher
+from codistill.utils.errors import InputError, abridged
+from codistill.utils.storage import await_file
+
+# The watchdog should time out first: its message says what every rank was waiting for.
+_GROUP_TIMEOUT_MARGIN = 20
+
+
+def run_rank(config: TrainConfig) -> None:
+    run = config.checkpoint.output_dir
+    timeout = timedelta(seconds=config.parallel.timeout + _GROUP_TIMEOUT_MARGIN)
+    context = init_distributed(run, timeout)
+    configure_runtime(config.runtime, context.device)
+    first = context.rank == 0
+    with Watchdog(context, config.parallel.timeout) as watchdog, ExitStack() as stack:
+        watchdog.waiting_for("the other ranks to start")
+        _check_same("option", {f"--{k}": v for k, v in config.as_json().items() if k != "seed"})
+        config = dataclasses.replace(config, seed=gather(config.seed)[0])
+        students = config.team_size(context.world_size) * len(config.job_teams)
+        teams = split_first(
+            students, len(config.job_teams), config.parallel.tensor_parallel_size, timeout
+        )
+        if first:
+            stack.enter_context(locked(run, config.distill.folder, config.distill.team_index))
+        _check_shared(run, context)
+
+        watchdog.waiting_for("the shards and snapshots to be checked")
+        spec = _agree(
+            build_run_spec(config, context.world_size, context.device, among_ranks), context
+        )
+        start = spec.resume.state
+        if teams:
+            check_memory(spec, context.device)
+        if start.step >= spec.stop_step:
+            if first:
+                print(f"{run}: phase {start.phase} has reached step {start.step}")
+            return
+        if first:
+            print(describe(spec, context.device.type), flush=True)
+            claim(run, spec.record, start.step)
+        barrier()
+
+        watchdog.waiting_for("the models to be built")
+        if teams is None:
+            assert spec.teacher is not None
+            model = open_teacher(spec.teacher.origin, config).model()
+            where = config.teacher.ranks, context.device, watchdog
+            teacher = TeacherRank(model, spec.teacher.precision, *where)
+            steps = stack.enter_context(closing(build_teacher_dataloader(spec, context.device)))
+            work: Callable[[], Any] = partial(teacher.serve, steps)
+        else:
+            work = stack.enter_context(Trainer(spec, teams, context.device, watchdog)).train
+        watchdog.begin_training(teams, start.step)
+        barrier()
+        end = work()
+        watchdog.waiting_for("the other teams to finish")
+        barrier()
+        stack.close()
+        if first:
+            saved = snapshot_folder(run, end.step)
+            more = "; the same command goes on from there" * (end.step < spec.stop_step)
+            if reached_target(config, end.step):
+                more = f", having reached an accuracy of {config.eval.target_mlm_accuracy:g}"
+            wrote = end.step > start.step and not config.checkpoint.skip_checkpoint
+            print(f"saved {saved}{more}" if wrote else f"stopped at step {end.step}", flush=True)
+
+
+def _check_same(kind: str, values: dict[str, Any]) -> None:
+    first, *others = gather(values)
+    for rank, theirs in enumerate(others, 1):
+        differing = [name for name in first if theirs.get(name) != first[name]]
+        if differing:
+            details = (f"{name} is {first[name]} and {theirs.get(name)}" for name in differing)
+            raise InputError(
+                f"ranks 0 and {rank} were started with a different {kind}: {abridged(details)}; "
+                "give every rank the same command and the same files"
+            )
+
+
+def _check_shared(run: Path, context: DistContext) -> None:
+    probe = run / f".job-{context.job_id}"
+    if context.rank == 0:
+        probe.touch()
+    barrier()
+    blind = [str(rank) for rank, seen in enumerate(gather(await_file(probe))) if not seen]
+    if context.rank == 0:
+        probe.unlink()
+    if blind:
+        raise InputError(
+            f"rank(s) {abridged(blind)} do not see rank 0's --output_dir {run}; "
+            "put it on a file system that every node shares"
+        )
+
+
+def _agree(spec: RunSpec, context: DistContext) -> RunSpec:
+    """Nodes may differ in their files and in their hardware."""
+    _check_same("model", spec.settings["model"] | {"models": spec.settings["models"]})
+    notes = spec.notes + context.notes(spec.team_size)
+    precisions = set(gather(spec.precision))
+    precision = spec.precision if len(precisions) == 1 else "fp32"
+    return dataclasses.replace(spec, precision=precision, notes=notes)

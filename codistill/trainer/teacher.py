@@ -1,0 +1,87 @@
+"""Building a job's teacher. This is the only branch on where the teacher runs."""
+
+import dataclasses
+
+import torch
+from torch import Tensor, nn
+
+from codistill.checkpoint.loading import SavedModel
+from codistill.compat.loading import LegacyHints
+from codistill.config import TrainConfig
+from codistill.data.shards import training_vocabulary
+from codistill.losses import Divergence
+from codistill.optim.precision import choose_precision
+from codistill.teacher.cache import Cache
+from codistill.teacher.pipeline import receive
+from codistill.teacher.source import Decoder, Outputs, Teacher
+from codistill.teacher.spec import TeacherSpec
+from codistill.teacher.stage import Stage
+from codistill.trainer.parallelize import ParallelDims
+from codistill.utils.errors import InputError
+
+
+def open_teacher(source: str, config: TrainConfig) -> SavedModel:
+    vocabulary = training_vocabulary(config.data)
+    return LegacyHints(config.teacher.config_file, vocabulary, "--teacher_config_file").open(source)
+
+
+def teacher_divergence(config: TrainConfig) -> Divergence:
+    teacher, peers = config.teacher, config.distill
+    return Divergence(
+        peers.weight if teacher.weight is None else teacher.weight,
+        teacher.temperature or peers.temperature,
+        reverse=(teacher.loss or peers.loss) == "kl_divergence",
+    )
+
+
+def choose_teacher(config: TrainConfig, device: torch.device) -> TeacherSpec:
+    asked, spec = config.teacher, None
+    if asked.model:
+        saved = open_teacher(asked.model, config)
+        spec = TeacherSpec.of_model(saved.origin, saved.model(), saved.vocabulary)
+        if asked.ranks > (depth := saved.config.num_hidden_layers):
+            raise InputError(
+                f"--teacher_ranks {asked.ranks} is more than the teacher's {depth} layers"
+            )
+    if asked.cache:
+        cache = Cache.open(asked.cache)
+        cache.check_gives(teacher_divergence(config), asked.hidden_weight, config.data)
+        spec = dataclasses.replace(spec or TeacherSpec.of_cache(cache), cache=cache)
+        if spec.fingerprint != cache.fingerprint:
+            raise InputError(
+                f"{cache.folder} was made by another teacher ({cache.origin} as it was then) "
+                f"than --teacher {asked.model}"
+            )
+    assert spec is not None
+    wanted = asked.precision or config.precision.name
+    precision = choose_precision(wanted, device, spec.config.hidden_size)
+    return dataclasses.replace(spec, precision=precision)
+
+
+def build_teacher(
+    spec: TeacherSpec, config: TrainConfig, dims: ParallelDims, student_width: int
+) -> Teacher:
+    projection = None
+    if config.teacher.hidden_weight:
+        widths = spec.config.hidden_size, student_width
+        projection = nn.Parameter(torch.eye(*widths, device=dims.device))
+    return Teacher(*_source(spec, config, dims), dims.vocab_embedding, spec.precision, projection)
+
+
+def _source(
+    spec: TeacherSpec, config: TrainConfig, dims: ParallelDims
+) -> tuple[Outputs, Decoder | None]:
+    def placed(weight: Tensor, bias: Tensor | None = None) -> Decoder:
+        tables = (dims.vocab_embedding.place(t.data) for t in (weight, bias) if t is not None)
+        weight, *rest = (table.to(dims.device) for table in tables)
+        return weight, next(iter(rest), None)
+
+    if spec.cache:
+        arrays = {} if spec.cache.top_k else spec.cache.read_decoder()
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return lambda _, cached: cached, placed(**tensors) if tensors else None
+    model = open_teacher(spec.origin, config).model()
+    if config.teacher.ranks:
+        return lambda batches, _: receive(spec, batches, dims.device), placed(*model.decoder)
+    stage = Stage(model, spec.precision)
+    return lambda batches, _: map(stage.predict, batches), dims.place(model).decoder

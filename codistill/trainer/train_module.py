@@ -1,0 +1,136 @@
+"""One team's replica, and one step of its training."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from codistill.distill.codistiller import Codistiller
+from codistill.distill.source import TargetSource
+from codistill.losses import Divergence, Term, head_loss
+from codistill.losses.logits import shard_of
+from codistill.metrics.meter import LOSSES, StepResult
+from codistill.metrics.timers import Timers
+from codistill.models.batch import Batch
+from codistill.optim.optimizer import Optimizer
+from codistill.optim.precision import LossScale, autocast
+from codistill.sync.base import ParameterSync
+from codistill.teacher.output import TeacherOutput
+from codistill.teacher.source import Teacher
+from codistill.trainer.parallelize import Replica
+from codistill.utils.transfer import send
+
+
+class StepBatch(NamedTuple):
+    """This rank's data for one step."""
+
+    micro_batches: Sequence[Batch]
+    teacher_outputs: Sequence[TeacherOutput] = ()
+    """For each of those, if the teacher is cached."""
+    upcoming: Batch | None = None
+    """The next step's first, on which peers may work while gradients are reduced."""
+
+
+class Distillation(NamedTuple):
+    source: TargetSource
+    divergence: Divergence
+    heads: Sequence[str]
+    loss: str
+    """Its name in `LOSSES`."""
+
+
+@dataclass(kw_only=True)
+class TrainModule:
+    """The keys of `distillations` and `syncs` are the prefixes of their state in a snapshot."""
+
+    replica: Replica
+    optimizer: Optimizer
+    loss_scale: LossScale
+    precision: str
+    loss_weights: Mapping[str, float]
+    distillations: Mapping[str, Distillation]
+    syncs: Mapping[str, ParameterSync]
+    codistiller: Codistiller
+    teacher: Teacher | None
+    timers: Timers
+    _bytes_counted: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self.model, self.teams = self.replica.model, self.replica.teams
+        self.device = self.loss_scale.value.device
+        sources = {name: each.source for name, each in self.distillations.items()}
+        self._exchanges: dict[str, TargetSource | ParameterSync] = {**sources, **self.syncs}
+
+    def step(self, data: StepBatch, lr: float) -> StepResult:
+        """One update. The host never waits for the device."""
+        batches = data.micro_batches
+        sizes = [[len(b.masked_lm_ids), b.sequences, len(b.input_ids)] for b in batches]
+        counts = self._team_sum(send(torch.tensor(sizes).sum(0), self.device))
+        # Each loss is a sum over rows, divided by the team's rows in the whole step. So neither
+        # accumulation nor the number of ranks changes it. The replica divides by the team's size.
+        shares = 1 / counts[:2].clamp(min=1)
+        scales = shares * self.loss_scale.value * self.teams.team_size
+        sums = torch.zeros(2, len(LOSSES), device=self.device)  # [head, loss]
+        if self.teacher:
+            self.teacher.begin_step(batches, data.teacher_outputs)
+        for index, batch in enumerate(batches, 1):
+            with self.replica.micro_batch(last := index == len(batches)):
+                loss = self._loss(batch, scales, sums)
+                if last and data.upcoming:
+                    with autocast(self.device, self.precision):
+                        self.codistiller.prefetch(data.upcoming, during=loss)
+                loss.backward()
+        with self.timers("optimizer"):
+            grad_norm = self.optimizer.step(lr, self.loss_scale.value)
+            self.loss_scale.update(skipped := ~grad_norm.isfinite())
+        with self.timers("exchange"):
+            for exchange in self._exchanges.values():
+                exchange.step()
+
+        means = (sums * shares[:, None]).double().sum(0)
+        totals = self._team_sum(torch.cat((means, means.new_full((1,), self._newly_sent()))))
+        return StepResult(totals[:-1], grad_norm, counts[2], totals[-1], skipped)
+
+    def _loss(self, batch: Batch, scales: Tensor, sums: Tensor) -> Tensor:
+        distillations, totals = self.distillations.values(), []
+        with autocast(self.device, self.precision):
+            outputs = self.replica.module(batch)
+            targets = [
+                each.source.targets({head: outputs[head] for head in each.heads}, batch)
+                for each in distillations
+            ]
+            if self.teacher and (weight := self.loss_weights.get("hidden_loss")):
+                error = self.teacher.hidden_loss(outputs["mlm"])
+                sums[0, LOSSES.index("hidden_loss")] += error.detach()
+                totals.append(error * scales[0] * weight)
+        for n, head in enumerate(self.model.heads):
+            shard, task = shard_of(outputs[head]), f"{head}_loss"
+            labels = shard.all_rows(batch.labels[head])
+            terms = {task: Term.of_labels(labels, self.loss_weights[task])}
+            for each, found in zip(distillations, targets, strict=True):
+                if found.get(head):
+                    terms[each.loss] = Term(found[head], each.divergence)
+            loss = head_loss(outputs[head], list(terms.values()), scales[n])
+            # Every shard has the sums of all the shards' rows.
+            for name, value in zip(terms, loss.sums / shard.size, strict=True):
+                sums[n, LOSSES.index(name)].add_(value)
+            totals.append(loss.total)
+        return torch.stack(totals).sum()
+
+    def _newly_sent(self) -> int:
+        before = self._bytes_counted
+        self._bytes_counted = sum(each.bytes_sent for each in self._exchanges.values())
+        return self._bytes_counted - before
+
+    def _team_sum(self, values: Tensor) -> Tensor:
+        if self.teams.team_size > 1:
+            dist.all_reduce(values, group=self.teams.team_group)
+        return values
+
+    @property
+    def stateful(self) -> dict[str, Any]:
+        """Besides the model, all that a snapshot holds. Sharded tensors are DTensors."""
+        return {"optimizer": self.optimizer, "loss_scale": self.loss_scale, **self._exchanges}

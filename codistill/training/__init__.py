@@ -1,1 +1,0 @@
-"""The trainer: a user of the library, like any other."""

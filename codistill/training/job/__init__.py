@@ -1,1 +1,0 @@
-"""The processes of one job: starting them, introducing them, and ending them together."""

@@ -1,0 +1,1 @@
+"""Errors, files, flags and the host machine."""

@@ -1,0 +1,234 @@
+import json
+import subprocess
+import sys
+from array import array
+from unittest.mock import patch
+
+import h5py
+import numpy as np
+import pytest
+import transformers
+from conftest import documents, prepare, write_documents
+from hypothesis import given
+from hypothesis import strategies as st
+
+from codistill.data import prepare as prepare_module
+from codistill.data import words
+from codistill.data.hdf5 import Limits
+from codistill.data.rows import concatenate
+from codistill.data.shards import Reader, find_shards
+from codistill.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+
+PAD, UNK, CLS, SEP, MASK = range(5)
+
+
+def read(shards):
+    return concatenate(list(Reader(shards, Limits(1 << 20, 512, 2)).in_order()))
+
+
+def segments(rows):
+    for tokens, length in zip(rows.original_ids.tolist(), rows.lengths, strict=True):
+        middle = tokens.index(SEP)
+        assert tokens[0] == CLS and tokens[length - 1] == SEP and 1 < middle < length - 2
+        yield tokens[1:middle], tokens[middle + 1 : length - 1]
+
+
+def counting_text(folder, document_count, sentences):
+    """Every word is new and has the next id, so a token tells where in the text it stood."""
+    words = iter(f"w{n}" for n in range(document_count * sentences * 5))
+    texts = [
+        [" ".join(next(words) for _ in range(5)) for _ in range(sentences)]
+        for _ in range(document_count)
+    ]
+    tokens = [*SPECIAL_TOKENS.values(), *" ".join(map(" ".join, texts)).split()]
+    (folder / "words.txt").write_text("\n".join(tokens))
+    return write_documents(folder / "text.txt", texts), folder / "words.txt"
+
+
+@pytest.mark.parametrize(("document_count", "sentences"), [(60, 40), (1, 2400)])
+def test_pairs_are_labelled_truly(tmp_path, document_count, sentences):
+    text, vocab = counting_text(tmp_path, document_count, sentences)
+    out = prepare(text, output_dir=tmp_path / "out", vocab_file=vocab, max_seq_length=32)
+    splits = find_shards(str(out))
+    training, test = read(splits.training), read(splits.test)
+    for (first, second), label in zip(
+        segments(training), training.next_sentence_labels, strict=True
+    ):
+        assert set(np.diff(first)) | set(np.diff(second)) <= {1}
+        assert label == (second[0] != first[-1] + 1)
+        if document_count > 1:
+            assert label == ((first[0] - 5) // 200 != (second[0] - 5) // 200)
+    assert training.next_sentence_labels.mean() == pytest.approx(0.5, abs=0.06)
+    seen, held_out = (set(rows.original_ids.flat) - {PAD, CLS, SEP} for rows in (training, test))
+    assert held_out and not seen & held_out
+    assert len(seen | held_out) > 0.97 * document_count * sentences * 5
+
+
+def test_shards_have_the_classic_layout_and_masks(tmp_path):
+    text = write_documents(tmp_path / "text.txt", documents(300, sentences=20))
+    sizes = {"max_seq_length": 64, "max_predictions_per_seq": 11, "masked_lm_prob": 0.2}
+    out = prepare(text, output_dir=tmp_path / "out", vocab_size=300, dupe_factor=3, **sizes)
+    assert len(list(out.glob("*training*.hdf5"))) == 3
+    with h5py.File(out / "corpus_training_0.hdf5") as shard:
+        assert {name: (data.dtype, data.shape[1:]) for name, data in shard.items()} == {
+            "input_ids": (np.int32, (64,)),
+            "input_mask": (np.int8, (64,)),
+            "segment_ids": (np.int8, (64,)),
+            "masked_lm_positions": (np.int32, (11,)),
+            "masked_lm_ids": (np.int32, (11,)),
+            "next_sentence_labels": (np.int8, ()),
+        }
+        ids, real, segment, positions, targets = (
+            shard[name][:]
+            for name in "input_ids input_mask segment_ids masked_lm_positions masked_lm_ids".split()  # noqa: SIM905
+        )
+    used = positions > 0
+    assert (used.sum(1) == np.clip(np.rint(real.sum(1) * 0.2), 1, 11)).all()
+    assert (np.diff(positions)[used[:, 1:]] > 0).all() and targets[used].min() > MASK
+    assert (segment == real * ((ids == SEP).cumsum(1) - (ids == SEP) > 0)).all()
+    shown = np.take_along_axis(ids, positions, 1)[used]
+    assert (shown == MASK).mean() == pytest.approx(0.8, abs=0.015)
+    assert (shown == targets[used]).mean() == pytest.approx(0.1, abs=0.015)
+    assert (ids == MASK).sum() == (shown == MASK).sum()
+
+
+def test_short_seq_prob_shortens_rows(tmp_path):
+    text = write_documents(tmp_path / "text.txt", documents(20, sentences=150))
+    full = {}
+    for chance in (0, 0.9):
+        out = prepare(
+            text, output_dir=tmp_path / str(chance), vocab_size=200, short_seq_prob=chance
+        )
+        full[chance] = (read(find_shards(str(out)).training).lengths == 128).mean()
+    assert full[0] > 0.8 and full[0.9] < 0.2
+
+
+def test_whole_words_are_masked_together(tmp_path):
+    text = write_documents(tmp_path / "text.txt", documents(40))
+    out = prepare(text, output_dir=tmp_path / "out", vocab_size=60, whole_word_masking=True)
+    rows, tokens = read(find_shards(str(out)).training), Vocabulary.read(out / "vocab.txt").tokens
+    continues = np.array([token.startswith("##") for token in tokens])[rows.original_ids][:, 1:]
+    continues &= rows.original_ids[:, :-1] > MASK
+    masked = rows.labels >= 0
+    assert (masked[:, 1:] == masked[:, :-1])[continues].all() and masked[:, 1:][continues].any()
+    assert masked.sum() / rows.lengths.sum() == pytest.approx(0.15, abs=0.01)
+
+
+def test_one_seed_gives_the_same_files_on_any_number_of_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare_module, "PIECE_BYTES", 20_000)
+    text = write_documents(tmp_path / "text.txt", documents(200))
+
+    def files(name, **options):
+        out = prepare(text, output_dir=tmp_path / name, vocab_size=110, dupe_factor=1, **options)
+        return {path.name: path.read_bytes() for path in out.iterdir()}
+
+    first = files("a", num_workers=1)
+    assert len(first) > 5
+    assert files("b", num_workers=2) == first == files("c", num_workers=1)
+    assert files("d", seed=1)["corpus_training_0.hdf5"] != first["corpus_training_0.hdf5"]
+
+
+def test_repeated_text_is_not_held_out(tmp_path):
+    text, vocab = counting_text(tmp_path, 100, 10)
+    originals = [document.split("\n") for document in text.read_text().strip().split("\n\n")]
+    write_documents(text, originals + originals[:30] + [each[3:6] for each in originals])
+    out = prepare(text, output_dir=tmp_path / "out", vocab_file=vocab, test_fraction=0.2)
+    training, test = (set(read(split).original_ids.flat) for split in find_shards(str(out)))
+    assert training & test == {PAD, CLS, SEP} and len(test) > 300
+
+
+def test_both_phases_hold_out_the_same_text(tmp_path):
+    text, vocab = counting_text(tmp_path, 100, 20)
+    short, long = (
+        find_shards(
+            str(prepare(text, output_dir=tmp_path / f"{n}", vocab_file=vocab, max_seq_length=n))
+        )
+        for n in (16, 64)
+    )
+    shared = set(read(long.training).original_ids.flat) & set(read(short.test).original_ids.flat)
+    assert shared == {PAD, CLS, SEP}
+
+
+def test_memory_stays_flat_when_the_text_grows_tenfold(tmp_path, assets):
+    script = (
+        "import sys; from codistill.cli import main; main(sys.argv[1:]);"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    peaks = []
+    for count in (1, 10):
+        text = write_documents(tmp_path / f"{count}.txt", documents(100 * count, sentences=520))
+        command = [sys.executable, "-c", script, "prepare", text, "--vocab_size=200"]
+        command += [f"--output_dir={tmp_path}/{count}", "--dupe_factor=1", "--num_workers=1"]
+        peaks.append(int(subprocess.check_output(command).split()[-1]))
+    assert peaks[1] < 1.25 * peaks[0]
+
+
+def test_too_little_text_is_refused_and_leaves_nothing(tmp_path, refused):
+    text = write_documents(tmp_path / "text.txt", documents(1, sentences=3))
+    message = refused("prepare", text, "--output_dir", tmp_path / "out", "--vocab_size", 100)
+    assert "too little text" in message and "text.txt" in message
+    assert not any((tmp_path / "out").iterdir())
+
+
+def test_a_tokenizer_in_the_output_folder_is_left_as_it_is(tmp_path, assets, refused):
+    settings, vocab = tmp_path / "tokenizer_config.json", tmp_path / "vocab.txt"
+    settings.write_text('{"theirs": 1}')
+    command = "prepare", assets / "text.txt", "--output_dir", tmp_path, "--vocab_size=99"
+    assert "tokenizer_config.json already exists" in refused(*command)
+    vocab.write_bytes((assets / "phase1" / "vocab.txt").read_bytes())
+    prepare(assets / "text.txt", output_dir=tmp_path, vocab_file=vocab)
+    assert settings.read_text() == '{"theirs": 1}' and find_shards(str(tmp_path)).training
+
+
+def test_existing_shards_and_bad_vocabularies_are_refused(tmp_path, assets, refused):
+    text, vocab = assets / "text.txt", tmp_path / "vocab.txt"
+    assert "exists" in refused(
+        "prepare", text, "--output_dir", assets / "phase1", "--vocab_size=99"
+    )
+    command = "prepare", text, "--output_dir", tmp_path / "out"
+    assert "--vocab_size" in refused(*command)
+    vocab.write_text("[PAD]\n[UNK]\nword\n")
+    assert "lacks [CLS], [SEP], [MASK]" in refused(*command, "--vocab_file", vocab)
+    vocab.write_text("\n".join([*SPECIAL_TOKENS.values(), "", "word"]))
+    assert "line 6 is blank" in refused(*command, "--vocab_file", vocab)
+
+
+@pytest.mark.parametrize("name", ["uncased", "cased", "multilingual-cased"])
+def test_a_bare_vocabulary_tokenises_as_its_model_does(tmp_path, name):
+    try:
+        theirs = transformers.AutoTokenizer.from_pretrained(f"google-bert/bert-base-{name}")
+    except OSError as error:
+        pytest.skip(str(error))
+    ids = theirs.get_vocab()
+    (tmp_path / "vocab.txt").write_text("\r\n".join(sorted(ids, key=ids.get)), "utf-8-sig")
+    text = "Émile's naïve CAFÉ in 北京大学, unbelievably! Straße, cafe\u0301, Ελλάδα, 한국어."
+    ours = Vocabulary.read(tmp_path / "vocab.txt").model_tokenizer()
+    assert ours.encode(text).ids == theirs(text)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    "setting", [{}, {"strip_accents": False}, {"tokenize_chinese_chars": False}]
+)
+def test_a_tokenizers_settings_are_obeyed_and_passed_on(tmp_path, setting):
+    tokens = [*SPECIAL_TOKENS.values(), "cafe", "café", "北", "京", "北京"]
+    (tmp_path / "vocab.txt").write_text("\n".join(tokens), "utf-8")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": True} | setting))
+    expected = transformers.BertTokenizer.from_pretrained(tmp_path)("CAFÉ 北京")["input_ids"]
+    (tmp_path / "copy").mkdir()
+    Vocabulary.read(tmp_path / "vocab.txt").write(tmp_path / "copy")
+    ours = Vocabulary.read(tmp_path / "copy" / "vocab.txt").model_tokenizer()
+    assert ours.encode("CAFÉ 北京").ids == expected
+
+
+@given(st.lists(st.text("abAΣθé\u0301 \t\u00a0\x1c中.'#", max_size=20)), st.booleans())
+def test_remembered_words_give_the_tokenizers_own_ids(sentences, lowercase):
+    letters = [*"abAΣθ\u03c3ςeé\u0301中.'#"]
+    pieces = *SPECIAL_TOKENS.values(), *letters, "ab", *(f"##{letter}" for letter in letters)
+    vocabulary = Vocabulary(pieces, lowercase)
+    expected = [array("i", vocabulary.text_tokenizer().encode(text).ids) for text in sentences]
+    cache = words.WordCache(vocabulary)
+    assert cache.encode(sentences) == cache.encode(sentences) == expected
+    with patch.object(words, "_MOST_CHARACTERS", 3):
+        assert [cache.encode([sentence])[0] for sentence in sentences] == expected

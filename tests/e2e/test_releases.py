@@ -1,0 +1,268 @@
+"""What a release stored still opens, its runs resume, and its flags and signatures still hold.
+
+Each folder in releases/ was written by that release's own code; see releases/record.py. These tests
+use only the command line, the public API and the documented formats, so that no change to the
+internals is a reason to change them.
+"""
+
+import json
+import os
+import shutil
+import signal
+import tarfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from harness import ROOT, Ranks, assert_identical, main, rows, until, untimed
+from releases.signatures import public_api
+from safetensors.torch import load_file
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+RELEASES = sorted(path.parent for path in ROOT.glob("tests/releases/*/commands.json"))
+COMMANDS = {release: read(release / "commands.json") for release in RELEASES}
+SURFACES = {release: read(release / "surface.json") for release in RELEASES}
+
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+
+def every(records, key, only=lambda value: True):
+    """One test for each entry under `key` in each release's record."""
+    cases = [
+        pytest.param(release, name, id=f"{release.name}-{name}")
+        for release, record in records.items()
+        for name, value in record[key].items()
+        if only(value)
+    ]
+    return pytest.mark.parametrize(("release", "name"), cases)
+
+
+@pytest.fixture
+def stored(release, tmp_path, monkeypatch):
+    """Work in a fresh copy of the release's files, where its commands' relative paths hold."""
+    with tarfile.open(release / "files.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+def _command(rank, words):
+    main(words)
+
+
+def start(command, ranks=1):
+    return Ranks(ranks, _command, command.split())
+
+
+def newest(run):
+    return max(Path(run).glob("snapshots/*/snapshot.json")).parent
+
+
+def known_to(theirs, ours):
+    """`ours` without the keys that it has added, at any depth."""
+    if isinstance(theirs, dict) and isinstance(ours, dict):
+        return {key: known_to(theirs[key], ours[key]) for key in theirs if key in ours}
+    return ours
+
+
+def assert_keeps(ours, theirs):
+    assert known_to(theirs, ours) == theirs
+
+
+def assert_same_records(run):
+    expected = Path("expected", run)
+    assert_keeps(read(Path(run, "run.json")), read(expected / "run.json"))
+    ours, theirs = (read(newest(each) / "snapshot.json") for each in (run, expected))
+    assert ours["files"].keys() >= theirs.pop("files").keys()
+    del theirs["sha256"]
+    assert_keeps(ours, theirs)
+
+
+def assert_same_row(ours, theirs, tolerance=1e-4):
+    for key, value in untimed(theirs).items():
+        # On another processor, rounding may turn a near tie between two guesses.
+        slack = 0.05 if "accuracy" in key or "agreement" in key else tolerance / 100
+        assert ours[key] == pytest.approx(value, rel=tolerance, abs=slack), (key, ours, theirs)
+
+
+def assert_ends_as_the_release_did(run):
+    assert_same_records(run)
+    expected = Path("expected", run)
+    settings = read(expected / "run.json")["settings"]
+    tolerance = 1e-2 if settings["precision"] == "fp16" else 1e-4
+    for team in range(settings["num_teams"]):
+        for ours, theirs in zip(
+            *(rows(each, team, "step") for each in (run, expected)), strict=True
+        ):
+            assert_same_row(ours, theirs, tolerance)
+        part = f"team.{team}.model.safetensors"
+        ours, theirs = (load_file(newest(each) / part) for each in (run, expected))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+
+
+def test_the_first_release_is_recorded():
+    assert "782ff83" in [release.name for release in RELEASES]
+
+
+@every(COMMANDS, "runs")
+def test_a_killed_run_resumes_and_ends_as_the_release_did(release, name, stored):
+    job, run = COMMANDS[release]["runs"][name], Path("runs", name)
+    markers = run.glob("snapshots/*/snapshot.json")
+    saved = max((read(marker)["position"]["step"] for marker in markers), default=0)
+    kept = [row for row in rows(run, key="step") if row["step"] <= saved]
+    start(job["command"], job["ranks"]).succeeds()
+    assert_ends_as_the_release_did(run)
+    # A run that began again would have the same losses, but other timings.
+    assert rows(run, key="step")[: len(kept)] == kept
+
+
+@every(COMMANDS, "runs", only=lambda job: not job["after"])
+def test_a_new_run_ends_as_the_release_did(release, name, stored):
+    job, run = COMMANDS[release]["runs"][name], Path("runs", name)
+    shutil.rmtree(run)
+    start(job["command"], job["ranks"]).succeeds()
+    assert_ends_as_the_release_did(run)
+
+
+@every(COMMANDS, "defaults")
+def test_a_dialect_stores_the_same_options_and_defaults(release, name, stored):
+    start(COMMANDS[release]["defaults"][name]).succeeds()
+    assert_same_records(Path("defaults", name))
+
+
+@every(COMMANDS, "prepare")
+def test_prepare_writes_the_same_rows_and_vocabulary(release, name, stored):
+    ours = Path(name)
+    theirs = ours.rename("theirs")
+    start(COMMANDS[release]["prepare"][name]).succeeds()
+    assert (ours / "vocab.txt").read_text() == (theirs / "vocab.txt").read_text()
+    assert_keeps(*(read(each / "tokenizer_config.json") for each in (ours, theirs)))
+    shards = sorted(path.name for path in theirs.glob("*.hdf5"))
+    assert sorted(path.name for path in ours.glob("*.hdf5")) == shards
+    for shard in shards:
+        with h5py.File(ours / shard) as new, h5py.File(theirs / shard) as old:
+            for column in old:
+                np.testing.assert_array_equal(new[column][:], old[column][:], column, strict=True)
+
+
+@every_release
+def test_a_separate_job_learns_from_the_weights_that_the_release_published(release, stored):
+    job, metrics = start(COMMANDS[release]["exchange"]), Path("team0/metrics.0.jsonl")
+    try:
+        until(lambda: metrics.exists() and '"peer_age"' in metrics.read_text())
+    finally:
+        job.signal(0, signal.SIGTERM)
+        job.succeeds()
+    state = load_file(newest("team0") / "team.0.state.safetensors")
+    # A job that is one team saves it as its snapshot's first part, whatever its index.
+    published = load_file(newest("expected/team1") / "team.0.model.safetensors")
+    assert "codistiller.peer.installed.1" in state
+    for name, weight in published.items():
+        sent = weight.bfloat16() if weight.ndim > 1 else weight
+        assert_identical(state[f"codistiller.peer.1.{name}"].float(), sent.float())
+
+
+@every_release
+def test_a_comparison_goes_on(release, stored):
+    begun = Path("comparison/runs").glob("*/metrics.0.jsonl")
+    before = {metrics: metrics.read_text() for metrics in begun}
+    start(COMMANDS[release]["compare"]).succeeds()
+    assert [path.read_text().startswith(text) for path, text in before.items()] == [True, True]
+    ours, theirs = (
+        read(f"{each}/comparison.json")["methods"] for each in ("comparison", "expected")
+    )
+    assert list(ours) == list(theirs)
+    for name, method in theirs.items():
+        assert_same_row(ours[name]["runs"][0], method["runs"][0])
+
+
+@every_release
+def test_report_shows_a_runs_latest_losses(stored, printed):
+    printed("report", "runs/phase2", "--output_dir=page")
+    for team in (0, 1):
+        for key in ("mlm_loss", "eval_mlm_loss"):
+            latest = rows("runs/phase2", team, key)[-1][key]
+            assert f"{latest:.3f}" in Path("page/index.html").read_text()
+
+
+@every_release
+def test_report_shows_a_comparisons_final_losses(stored, printed):
+    printed("report", "expected/comparison.json", "--output_dir=page")
+    for method in read("expected/comparison.json")["methods"].values():
+        assert f"{method['runs'][0]['loss'][-1]:.3f}" in Path("page/index.html").read_text()
+
+
+@every_release
+def test_inspect_finds_the_shards_and_snapshots_sound(stored, capsys):
+    snapshots = {str(marker.parent) for marker in Path("runs").glob("*/snapshots/*/snapshot.json")}
+    for path in ("shards", *sorted({Path(each).parents[1] for each in snapshots})):
+        with pytest.raises(SystemExit) as stop:
+            main(["inspect", str(path)])
+        assert stop.value.code == 0
+    assert snapshots <= set(capsys.readouterr().out.split())
+
+
+@every_release
+@pytest.mark.parametrize("model", ["phase1 --team=1", "expected/export"])
+def test_evaluate_gives_the_same_figures(model, stored, printed):
+    figures = json.loads(printed("evaluate", *model.split(), "--input_file=shards"))
+    assert_same_row(figures, read("expected/evaluation.json"))
+
+
+@every_release
+def test_export_writes_the_same_model(stored, printed):
+    printed("export", "phase1", "--team=1", "--output_dir=export")
+    folders = Path("export"), Path("expected/export")
+    assert set(os.listdir(folders[0])) >= set(os.listdir(folders[1]))
+    assert_keeps(*(read(each / "config.json") for each in folders))
+    assert_identical(*(load_file(each / "model.safetensors") for each in folders))
+
+
+@every_release
+def test_the_public_api_takes_the_same_calls(release):
+    def positional(parameters):
+        return [name for name, kind in parameters.items() if kind.startswith("positional")]
+
+    api, released = public_api(), SURFACES[release]["api"]
+    assert_keeps(api, released)
+    for name, theirs in released.items():
+        if theirs is not None:
+            assert positional(api[name])[: len(positional(theirs))] == positional(theirs), name
+            added = [kind for key, kind in api[name].items() if key not in theirs]
+            assert all(" = " in kind or kind.startswith("variadic") for kind in added), name
+
+
+@every(SURFACES, "commands")
+def test_a_command_takes_every_flag(release, name, refused):
+    """A last flag that no command has stops it before any work. It must be the only fault named."""
+    command = SURFACES[release]["commands"][name]
+
+    def is_accepted(*words):
+        message = refused(name, *command["required"].split(), *words, "--zzzz")
+        return "--zzzz" in message and not any(word.split("=")[0] in message for word in words)
+
+    assert is_accepted()
+    assert not is_accepted("--qqqq")
+    assert [flag for flag in command["flags"].split() if not is_accepted(flag)] == []
+
+
+@every_release
+def test_every_recipe_and_preset_is_found(release, stored, printed):
+    surface = SURFACES[release]
+    choices = [f"--recipe={name} --config_file=classic.json" for name in surface["recipes"]]
+    choices += [f"--config_file={name}" for name in surface["presets"]]
+    for choice in choices:
+        words = f"train --input_file=shards --output_dir=new --dry_run {choice}".split()
+        assert "parameters" in printed(*words), choice
+
+
+@every_release
+def test_every_script_is_there(release):
+    for name, script in SURFACES[release]["scripts"].items():
+        assert (ROOT / name).is_file(), name
+        assert os.access(ROOT / name, os.X_OK) or not script["executable"], name

@@ -1,0 +1,239 @@
+import dataclasses
+import json
+from functools import partial
+
+import pytest
+import reference
+import torch
+import torch.nn.functional as F
+import transformers
+from conftest import CONFIGS
+from harness import ROOT
+from samples import assert_near, backward, padded_rows
+
+from codistill.checkpoint.loading import open_model
+from codistill.checkpoint.names import to_transformers
+from codistill.losses import dense
+from codistill.models import attention, layer
+from codistill.models.batch import Batch
+from codistill.models.build import build_meta_model, build_model
+from codistill.models.config import parse_config, read_config
+from codistill.models.dropout import dropout, keep_mask
+from codistill.utils import cpu_matmul as products
+from codistill.utils.errors import InputError
+
+
+def assert_matches_transformers(ours, theirs, rows, gradient_error=2e-4):
+    outputs, loss = backward(ours, Batch.pack(*rows))
+    heads = reference.predict(theirs, rows)
+    expected = sum(F.cross_entropy(logits, labels) for logits, labels in heads)
+    expected.backward()
+    torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
+    for (name, logits), (their_logits, _) in zip(outputs.items(), heads, strict=True):
+        assert_near(dense(logits), their_logits, name)
+    gradients = to_transformers({n: p.grad for n, p in ours.named_parameters()}, ours.config)
+    for name, parameter in theirs.named_parameters():
+        if parameter.grad is not None:
+            assert_near(gradients[name], parameter.grad, name, gradient_error)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        CONFIGS["classic"],
+        CONFIGS["classic"] | {"tie_word_embeddings": False, "hidden_act": "swish"},
+        CONFIGS["modern"],
+        CONFIGS["modern"] | {"tie_word_embeddings": False, "decoder_bias": False},
+        CONFIGS["modern"]
+        | dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)
+        | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_rope_theta": 50},
+    ],
+)
+def test_small_models_match_transformers(values):
+    torch.manual_seed(0)
+    ours = build_model(parse_config(values | {"vocab_size": 101}, "test")).eval()
+    for parameter in ours.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    theirs = reference.transformers_model(ours.config, ours.state_dict())
+    assert_matches_transformers(ours, theirs, padded_rows(101))
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths", "error"),
+    [
+        ("google-bert/bert-base-uncased", (40, 33, 9), 2e-4),
+        # A change in the last bit of its norms moves transformers' own gradients by up to 1.2e-3.
+        ("answerdotai/ModernBERT-base", (90, 21), 5e-3),
+    ],
+)
+def test_published_models_match_transformers(hub, name, lengths, error):
+    folder = hub(name)
+    ours = open_model(name).model()
+    theirs = getattr(transformers, ours.config.architecture).from_pretrained(folder).eval()
+    assert_matches_transformers(ours, theirs, padded_rows(ours.config.vocab_size, lengths), error)
+
+
+@pytest.mark.parametrize("kind", ["classic", "modern"])
+def test_recomputed_activations_give_the_same_gradients_under_dropout(kind):
+    rates = {"attention_dropout": 0.2, "mlp_dropout": 0.2, "embedding_dropout": 0.2}
+    config = parse_config(CONFIGS[kind] | rates | {"vocab_size": 101}, "test")
+    gradients = []
+    for recompute in (False, True):
+        torch.manual_seed(0)
+        model = build_model(config)
+        model.checkpoint_activations = recompute
+        backward(model, Batch.pack(*padded_rows(101)))
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"),
+    [
+        ("exact", "hidden_dropout_prob"),
+        ("exact", "attention_probs_dropout_prob"),
+        ("modern", "attention_dropout"),
+        ("modern", "mlp_dropout"),
+        ("modern", "embedding_dropout"),
+    ],
+)
+def test_every_dropout_of_a_config_is_honoured(kind, key):
+    batch = Batch.pack(*padded_rows(101))
+    for rate in (0, 0.3):
+        model = build_model(parse_config(CONFIGS[kind] | {"vocab_size": 101, key: rate}, "test"))
+        training, plain = dense(model(batch)["mlm"]), dense(model.eval()(batch)["mlm"])
+        assert torch.allclose(training, plain, atol=1e-5) == (rate == 0)
+
+
+def test_dropout_has_the_right_rate_mean_and_gradient():
+    torch.manual_seed(0)
+    x = torch.ones(100_001, 4, requires_grad=True)
+    y = dropout(x, 0.1, training=True)
+    y.sum().backward()
+    assert (y == 0).float().mean(0).tolist() == pytest.approx([0.1] * 4, abs=0.004)
+    assert y.mean().item() == pytest.approx(1, abs=0.003)
+    assert ((y[:, 0] == 0) & (y[:, 1] == 0)).float().mean().item() == pytest.approx(0.01, abs=0.002)
+    assert torch.equal(x.grad, y)
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_attention_with_dropout_matches_its_equation(window):
+    batch = Batch.pack(*padded_rows(101, lengths=(7, 7)))
+    qkv = torch.randn(14, 3, 2, 4, dtype=torch.float64, requires_grad=True)
+    torch.manual_seed(1)
+    ours = attention.attend(qkv, batch, 0.25, window)
+    torch.manual_seed(1)
+    mask = keep_mask(torch.Size((2, 2, 7, 7)), 0.25)
+    query, key, value = qkv.view(2, 7, 3, 2, 4).permute(2, 0, 3, 1, 4)
+    far = (torch.arange(7) - torch.arange(7)[:, None]).abs() > (window or 7)
+    chances = (query @ key.mT / 2).masked_fill(far, -torch.inf).softmax(-1)
+    expected = ((chances * mask / 0.75) @ value).transpose(1, 2).reshape(14, 8)
+    upstream = torch.randn_like(expected)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, qkv, upstream) for y in (ours, expected)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["classic", "modern"])
+def test_the_gpus_path_is_well_formed_on_shapes_alone(monkeypatch, kind, compiled):
+    """The meta device takes every branch that a GPU does. Compiled, each stretch is one graph."""
+    whole = partial(torch.compile, backend="aot_eager", dynamic=False, fullgraph=True)
+    monkeypatch.setattr(layer, "_compiled", whole)
+    monkeypatch.setattr(attention, "_has_flash", lambda *_: True)
+    model = build_meta_model(parse_config(CONFIGS[kind] | {"vocab_size": 101}, "test")).bfloat16()
+    if compiled:
+        model.compile_layers()
+    with torch.profiler.profile() as profile:
+        backward(model, Batch.pack(*padded_rows(101)).to(torch.device("meta")))
+    torch.compiler.reset()
+    assert "aten::_flash_attention_backward" in {event.name for event in profile.events()}
+    assert all(weight.grad.shape == weight.shape for weight in model.parameters())
+
+
+@pytest.mark.parametrize("window", [None, 2])
+def test_padded_attention_matches_the_unpadded(window):
+    batch = Batch.pack(*padded_rows(101))
+    qkv = torch.randn(57, 3, 2, 4, dtype=torch.float64, requires_grad=True)
+    results = [way(qkv, batch, 0, window) for way in (attention.padded_attend, attention.attend)]
+    upstream = torch.randn_like(results[0])
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(y, qkv, upstream) for y in results))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("kind", ["classic", "modern"])
+def test_products_by_onednn_match_transformers(monkeypatch, kind):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(products, "SMALLEST", 1)
+    with torch.profiler.profile() as profile:
+        test_small_models_match_transformers(CONFIGS[kind])
+    assert any("_linear_pointwise" in event.name for event in profile.events())
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_products_by_onednn_take_any_strides(monkeypatch):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(products, "SMALLEST", 1)
+    x, weight, bias = torch.randn(12, 16), torch.randn(20, 16), torch.randn(20)
+    for operands in [
+        (x[::2, :8], weight[::2, 4:12], bias[::2]),
+        (x.T, weight[:12].T, bias[:1].expand(16)),
+        (x[:1].expand(5, 16), weight[:1].expand(3, 16), None),
+    ]:
+        torch.testing.assert_close(products.product(*operands), F.linear(*operands))
+        left, right = operands[0], operands[1].T
+        torch.testing.assert_close(products.matmul(left, right), left @ right)
+
+
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(768, 2048, 256), (4000, 120, 256)])
+def test_large_products_keep_the_precision_of_fp32(monkeypatch, rows, inner, columns):
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", torch.backends.mkldnn.is_available())
+    left, right = torch.randn(inner, rows).T, torch.randn(inner, columns)
+    exact = left.double() @ right.double()
+    assert_near(products.matmul(left, right).double(), exact, "product", error=1e-5)
+
+
+def test_the_tied_table_is_never_copied_on_the_way_back():
+    model = build_model(parse_config(CONFIGS["classic"] | {"vocab_size": 101}, "test"))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        backward(model, Batch.pack(*padded_rows(101)))
+    table = list(model.words.weight.shape)
+    passes = {event.name for event in profile.events() if table in event.input_shapes}
+    assert "aten::add_" in passes and not passes & {"aten::copy_", "aten::mul"}
+
+
+def test_presets_have_the_published_sizes():
+    def millions(name):
+        model = build_meta_model(read_config(ROOT / "bert" / f"{name}.json"))
+        return round(sum(parameter.numel() for parameter in model.parameters()) / 1e6)
+
+    sizes = {"tiny": 4, "mini": 11, "small": 29, "medium": 42, "base": 110, "large": 336}
+    sizes |= {"modern-base": 150, "modern-large": 396}
+    assert {name: millions(name) for name in sizes} == sizes
+
+
+def test_a_modern_config_survives_transformers_own_spelling():
+    values = CONFIGS["modern"] | {"num_hidden_layers": 5, "global_attn_every_n_layers": 2}
+    ours = parse_config(values | {"global_rope_theta": 123.5}, "test")
+    theirs = json.loads(transformers.ModernBertConfig(**ours.to_json()).to_json_string(False))
+    del theirs["global_attn_every_n_layers"]
+    assert dataclasses.asdict(parse_config(theirs, "test")) == dataclasses.asdict(ours)
+
+
+@pytest.mark.parametrize(
+    ("values", "phrase"),
+    [
+        ({"hidden_size": 100}, "does not divide among 12"),
+        ({"hidden_size": "768"}, "hidden_size must be a positive whole number"),
+        ({"hidden_dropout_prob": 1}, "less than 1"),
+        ({"num_hidden_layers": 1e9}, "num_hidden_layers must be at most 1,024"),
+        ({"hidden_act": "gleu"}, "one of gelu"),
+        ({"model_type": "gpt2"}, "'bert' or 'modernbert'"),
+        ({"position_embedding_type": "relative_key"}, "not supported"),
+        ({"n_embd": 768}, "none of a model config's keys"),
+    ],
+)
+def test_a_bad_config_is_named(values, phrase):
+    with pytest.raises(InputError, match=f"model.json: .*{phrase}"):
+        parse_config(values, "model.json")

@@ -1,0 +1,200 @@
+import copy
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import reference
+import torch
+from conftest import CONFIGS
+from harness import assert_identical
+from samples import padded_rows
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from codistill import Teams
+from codistill.config import TrainConfig
+from codistill.metrics.meter import Meter
+from codistill.models.batch import Batch
+from codistill.models.build import build_model
+from codistill.models.config import parse_config
+from codistill.optim import precision
+from codistill.optim.optimizer import Optimizer
+from codistill.trainer.builders import (
+    OPTIMIZERS,
+    build_optimizer,
+    build_schedule,
+    build_train_module,
+)
+from codistill.trainer.models import TeamModels
+from codistill.trainer.parallelize import ParallelDims
+from codistill.trainer.train_module import StepBatch
+from codistill.utils.options import build, choices, fields
+
+
+def options(**values):
+    return build(TrainConfig, {"input_file": "", "output_dir": Path()} | values)
+
+
+def network():
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"a": nn.Linear(5, 4), "norm": nn.LayerNorm(4), "zero": nn.Linear(4, 3)})
+    nn.init.zeros_(model["zero"].weight)
+    return model
+
+
+def set_gradients(model, seed, size):
+    torch.manual_seed(seed)
+    for weight in model.parameters():
+        weight.grad = torch.randn_like(weight) * size
+
+
+@pytest.mark.parametrize("name", ["lamb", "adam", "bert_lamb", "bert_adam"])
+def test_updates_match_the_equations_through_clipping_scaling_and_a_skip(name):
+    ours, theirs = network(), network()
+    optimizer = build_optimizer(dict(ours.named_parameters()), options(optimizer=name))
+    expected = reference.Optimizer(theirs, lamb="lamb" in name, bert="bert" in name)
+    for step, size in enumerate([5, 0.01, torch.nan, 1, torch.inf, 0.1]):
+        set_gradients(ours, step, size * 64)
+        set_gradients(theirs, step, size)
+        skipped = not optimizer.step(0.1, loss_scale=torch.tensor(64.0)).isfinite()
+        assert skipped == (step in (2, 4))
+        if not skipped:
+            expected.step(0.1)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.fixture
+def apex(monkeypatch):
+    """Stand-ins with the signatures, state names and step counter of apex's two optimizers."""
+    calls = []
+
+    class Fused(torch.optim.Optimizer):
+        def zero_grad(self):
+            super().zero_grad()
+
+        def step(self):
+            for group in self.param_groups:
+                group["step"] = group.get("step", 0) + 1
+                for weight in group["params"]:
+                    self.state[weight] |= {"exp_avg": weight.grad, "exp_avg_sq": weight.grad**2}
+            calls.append(copy.deepcopy(self.param_groups))
+
+    def lamb(params, lr, betas, eps=1e-6, weight_decay=0.01, max_grad_norm=1.0, use_nvlamb=False):
+        return Fused(params, {"lr": lr, "eps": eps, "max_grad_norm": max_grad_norm})
+
+    def adam(params, lr, betas, eps=1e-8, adam_w_mode=True, weight_decay=0.0):
+        return Fused(params, {"lr": lr, "eps": eps})
+
+    package = types.SimpleNamespace(
+        optimizers=types.SimpleNamespace(FusedLAMB=lamb, FusedAdam=adam)
+    )
+    monkeypatch.setitem(sys.modules, "apex", package)
+    monkeypatch.setitem(sys.modules, "amp_C", types.SimpleNamespace())
+    return calls
+
+
+@pytest.mark.parametrize("name", ["lamb", "adam"])
+def test_apex_gets_clipped_finite_gradients_and_shares_our_saved_form(apex, name):
+    model = network()
+    optimizer = build_optimizer(dict(model.named_parameters()), options(optimizer=name, apex=True))
+    for size in (torch.inf, 100):
+        set_gradients(model, 0, size)
+        optimizer.step(0.5, torch.tensor(8.0))
+    (groups,) = apex
+    assert [(group["lr"], group["weight_decay"]) for group in groups] == [(0.5, 0.01), (0.5, 0)]
+    state = optimizer.state_dict()
+    passed = [value for key, value in state.items() if key.startswith("exp_avg.")]
+    assert nn.utils.get_total_norm(passed).item() == pytest.approx(1)
+    for use_apex in (False, True):
+        other = build_optimizer(
+            dict(model.named_parameters()), options(optimizer=name, apex=use_apex)
+        )
+        other.load_state_dict(state)
+        assert_identical(other.state_dict(), state)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda groups, **_: torch.optim.SGD(groups, 0.0, momentum=0.9),
+        lambda groups, **_: torch.optim.Adafactor(groups),
+    ],
+    ids=["no-step-count", "factored-state"],
+)
+def test_any_optimizers_state_is_saved_and_restored(make):
+    def run(model, optimizer, seeds):
+        for seed in seeds:
+            set_gradients(model, seed, 1)
+            optimizer.step(0.1, torch.tensor(1.0))
+
+    models = network(), network()
+    first, second = (
+        Optimizer(dict(m.named_parameters()), make, options().optimizer) for m in models
+    )
+    run(models[0], first, range(2))
+    models[1].load_state_dict(models[0].state_dict())
+    second.load_state_dict(first.state_dict())
+    run(models[0], first, range(2, 4))
+    run(models[1], second, range(2, 4))
+    assert_identical(models[0].state_dict(), models[1].state_dict())
+    assert_identical(first.state_dict(), second.state_dict())
+
+
+def test_the_flag_offers_every_optimizer():
+    assert choices(fields(TrainConfig)["optimizer"]) == list(OPTIMIZERS)
+
+
+def test_schedules_keep_the_older_trainers_curves():
+    common = {"learning_rate": 2, "max_steps": 100, "warmup_proportion": 0.36}
+    lamb, adam, square = (
+        [build_schedule(options(**common, **own))(step) for step in (0, 18, 36, 84)]
+        for own in ({}, {"optimizer": "adam"}, {"optimizer": "adam", "lr_decay_power": 2})
+    )
+    assert lamb == pytest.approx([0, 1, 1.6, 0.8])
+    assert adam == pytest.approx([0, 1, 2, 0.5])
+    assert square == pytest.approx([0, 1, 2, 0.125])
+
+
+def test_a_dynamic_scale_halves_and_doubles_and_a_static_one_stays(monkeypatch):
+    monkeypatch.setattr(precision, "_GROWTH_INTERVAL", 2)
+    for dynamic, expected in {True: [2, 1, 1, 1, 2, 2, 4], False: [4] * 7}.items():
+        scale, seen = precision.LossScale(4, dynamic), []
+        for skipped in [True, True, True, False, False, False, False]:
+            scale.update(torch.tensor(skipped))
+            seen.append(scale.value.item())
+        assert seen == expected
+
+
+@pytest.mark.parametrize(("native", "expected"), [(True, "bf16"), (False, "fp32")])
+def test_auto_takes_bf16_only_from_hardware(monkeypatch, native, expected):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    assert precision.choose_precision("auto", torch.device("cpu"), 768) == expected
+    assert precision.choose_precision("auto", torch.device("cpu"), 16) == "fp32"
+
+
+@pytest.mark.parametrize("kind", ["classic", "modern"])
+@pytest.mark.parametrize("name", ["lamb", "adam"])
+def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch, kind, name):
+    """Meta tensors have no values, so any host sync, or shape that depends on data, raises."""
+    device, fused = torch.device("meta"), []
+
+    class Kernels(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "_fused_adam" in function.__name__:  # The meta device has no such kernel.
+                return fused.append(function)
+            return function(*args, **kwargs or {})
+
+    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", id)
+    model = build_model(parse_config(CONFIGS[kind] | {"vocab_size": 101}, "test")).to(device)
+    chosen = options(optimizer=name, online_distillation="overlap")
+    dims, models = ParallelDims(Teams(2, 0, 1, 0, None, None), device), [model.config] * 2
+    train_module = build_train_module(model, chosen, TeamModels(models, None), dims, "fp32")
+    train_module.codistiller._exchange.received = True
+    meter = Meter(torch.device("cpu"), train_module.loss_weights, train_module.timers)
+    meter.window, meter.totals = meter.window.to(device), meter.totals.to(device)
+    with Kernels():
+        batch = Batch.pack(*padded_rows(101)).to(device)
+        meter.add(train_module.step(StepBatch([batch] * 2, (), batch), 0.1))
+    assert fused

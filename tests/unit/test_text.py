@@ -1,0 +1,141 @@
+import gzip
+import json
+import textwrap
+
+import pytest
+from conftest import documents
+
+from codistill.data.sentences import split_sentences
+from codistill.data.text import find_text_files, read_sentences
+from codistill.utils.errors import InputError
+
+TEXTS = documents(3, sentences=12)
+ALL = [sentence for document in TEXTS for sentence in document]
+
+
+def read(path, content, layout="auto"):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    found = [[]]
+    for sentence in read_sentences(path, layout, "text"):
+        found.append([]) if sentence is None else found[-1].append(sentence)
+    return [document for document in found if document]
+
+
+def paragraphs(document):
+    return [" ".join(document[first : first + 4]) for first in range(0, len(document), 4)]
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Mr. Knightley met Dr. J. R. Perry at No. 4.", "It was 3.5 miles, e.g. an hour."],
+        ['"Is it you?" she asked.', '"Yes!"', "So did I.", "(He left.)", "Then... nothing"],
+        ["It is in the U.S. Army .", "It weighs 0 @.@ 7 kg ."],
+        ["all in small letters.", "and so is this."],
+        ["你好。", "今天好吗？", "很好！"],  # noqa: RUF001
+    ],
+)
+def test_sentence_splitting(sentences):
+    assert split_sentences(" ".join(sentences)) == sentences
+
+
+def test_a_sentence_a_line_with_blank_lines_between_documents(tmp_path):
+    assert read(tmp_path / "a.txt", "\n\n".join(map("\n".join, TEXTS))) == TEXTS
+
+
+def test_sentences_without_punctuation_stay_lines(tmp_path):
+    bare = [[sentence[:-1].lower() for sentence in document] for document in TEXTS]
+    assert read(tmp_path / "a.txt", "\n\n".join(map("\n".join, bare))) == bare
+
+
+@pytest.mark.parametrize("width", [50, 72, 100, 10_000])
+def test_a_book_is_one_document_however_it_is_wrapped(tmp_path, width):
+    book = "\n\n".join(textwrap.fill(paragraph, width) for paragraph in paragraphs(ALL))
+    assert read(tmp_path / "a.txt", book) == [ALL]
+
+
+def test_wrapped_text_with_no_blank_lines(tmp_path):
+    (long,) = documents(1, sentences=4000)
+    assert read(tmp_path / "a.txt", textwrap.fill(" ".join(long))) == [long]
+
+
+def test_titles_start_documents(tmp_path):
+    articles = [
+        " = Title = \n \n" + "\n \n = = Part = = \n \n".join(paragraphs(text)) for text in TEXTS
+    ]
+    assert read(tmp_path / "a.txt", "\n \n".join(articles)) == TEXTS
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "wiki_00"])
+def test_json_lines_hold_a_document_each(tmp_path, name):
+    lines = "\n".join(json.dumps({"text": "\n\n".join(paragraphs(text))}) for text in TEXTS)
+    lines += '\n\n{"text": null}\n'
+    assert read(tmp_path / name, gzip.compress(lines.encode())) == TEXTS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    lines = ["The café’s door was shut.", "Señor Núñez knocked."]
+    content = (newline.join(lines) + newline * 3).encode(encoding)
+    assert read(tmp_path / "a b.txt", content) == [lines]
+
+
+RUSSIAN = ["Вчера мы долго гуляли по старому городу.", "Потом пошёл дождь, и все вернулись домой."]
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r", "utf-16-le", "utf-16-be"])
+def test_russian_needs_no_flag_and_gets_one_notice(tmp_path, caplog, encoding):
+    assert read(tmp_path / "a.txt", "\n".join(RUSSIAN * 9).encode(encoding)) == [RUSSIAN * 9]
+    (line,) = caplog.messages
+    assert f"a.txt is not UTF-8, so it is read as {encoding}" in line
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(tmp_path, encoding):
+    content = "Plain words.\n" * 80_000 + "The café’s door was shut."
+    assert read(tmp_path / "a.txt", content.encode(encoding))[0][-1] == "The café’s door was shut."
+
+
+def test_a_named_encoding_wins_and_bad_bytes_get_one_notice(tmp_path, caplog):
+    (path := tmp_path / "a.txt").write_bytes(RUSSIAN[0].encode() + b"\nOne \xff.\nTwo \xfe.")
+    sentences = list(filter(None, read_sentences(path, "sentences", "text", "utf-8")))
+    assert sentences == [RUSSIAN[0], "One \ufffd.", "Two \ufffd."]
+    (line,) = caplog.messages
+    assert "a.txt has bytes that do not decode as utf-8" in line
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "phrase"),
+    [
+        ("a.jsonl", '{"text": "Fine."}\n{"body": "x"}', "line 2: .*it has body.*--text_key"),
+        ("a.jsonl", '{"text": "Fine."}\n{"text": ', "line 2: not JSON"),
+        ("a.jsonl", '{"text": "Fine."}\n' + "[" * 10**5, "line 2: nesting is too deep"),
+        ("a.jsonl", '{"text": "Fine.", "id": ' + "9" * 5000 + "}", "line 1: a number is too long"),
+        ("a.txt.gz", gzip.compress(b"Cut short. " * 999)[:-9], "cannot read"),
+        ("a.txt", bytes(range(256)) * 4, "is not text"),
+    ],
+    ids=["key", "json", "deep", "long", "gzip", "binary"],
+)
+def test_a_bad_file_is_named(tmp_path, name, content, phrase):
+    with pytest.raises(InputError, match=phrase) as refusal:
+        read(tmp_path / name, content)
+    assert name in str(refusal.value)
+
+
+def test_a_folder_gives_its_text_once_and_nothing_else(tmp_path):
+    for name in ("a.txt", "deep/b", "README.md", ".git/config", "out/vocab.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("Words.")
+    (tmp_path / "picture.png").write_bytes(bytes(range(256)) * 4)
+    found = find_text_files([tmp_path, tmp_path / "a.txt"], exclude=tmp_path / "out")
+    assert found == [tmp_path / "a.txt", tmp_path / "deep" / "b"]
+
+
+def test_real_books_and_articles(corpus):
+    emma = list(read_sentences(corpus / "books" / "austen-emma.txt", "auto", "text"))
+    assert emma.count(None) == 1
+    assert "From the expense of the child, however, he was soon relieved." in emma
+    assert not any(sentence.endswith((" Mr.", " Mrs.")) for sentence in emma[:-1])
+    wiki = list(read_sentences(corpus / "wiki" / "wikitext-2-valid.txt", "auto", "text"))
+    assert wiki.count(None) == 60 + 1

@@ -1,0 +1,38 @@
+"""Vocabularies, configs and recipes mean the same however they were saved."""
+
+import pytest
+
+from codistill.cli.train import parse_train_config
+from codistill.data.shards import training_vocabulary
+from codistill.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.models.config import read_config
+from codistill.utils import files
+from codistill.utils.errors import InputError
+
+TOKENS = (*SPECIAL_TOKENS.values(), "café", "##ñ", "a")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "latin-1"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_any_encoding_and_line_ending(tmp_path, encoding, newline):
+    (folder := tmp_path / "my files").mkdir()
+    for name, lines in {
+        "my vocab.txt": TOKENS,
+        "modèle 1.json": ['{"note": "é",', '"hidden_size": 24}'],
+        "my recipe.toml": ['config_file = "modèle 1.json"', 'vocab_file = "my vocab.txt"'],
+    }.items():
+        (folder / name).write_bytes((newline.join(lines) + newline * 3).encode(encoding))
+    options = parse_train_config(["--input_file=a", "--output_dir=b", f"--recipe={folder / name}"])
+    assert read_config(options.init.config_file).hidden_size == 24
+    assert training_vocabulary(options.data) == Vocabulary(TOKENS, lowercase=True)
+
+
+@pytest.mark.parametrize(
+    ("limit", "phrase"),
+    [("MAX_LINE_CHARACTERS", "a line of over 50"), ("MAX_TYPED_CHARACTERS", "the right file")],
+)
+def test_past_a_limit_the_file_is_named(tmp_path, monkeypatch, limit, phrase):
+    monkeypatch.setattr(files, limit, 50)
+    (tmp_path / "big.json").write_text('{"hidden_size": 24' + " " * 50 + "}")
+    with pytest.raises(InputError, match=f"big.json .*{phrase}"):
+        read_config(tmp_path / "big.json")
