@@ -16,11 +16,11 @@ from pathlib import Path
 
 import numpy as np
 
-from codistill.checkpoint.huggingface import download
 from codistill.data.hdf5 import Limits, append_rows
 from codistill.data.rows import concatenate
 from codistill.data.shards import Reader, find_shards
 from codistill.utils.host import available_cores
+from codistill.utils.hub import locate
 from codistill.utils.storage import atomic
 
 TEACHER = "google-bert/bert-base-uncased"
@@ -34,7 +34,7 @@ def run(*words: object) -> None:
 def prepare(corpus: Path, work: Path, rows: int) -> None:
     whole, drawn = work / "corpus", work / "drawn_training.hdf5"
     if not whole.exists():
-        flags = "--recipe=distil", f"--vocab_file={download(TEACHER) / 'vocab.txt'}"
+        flags = "--recipe=distil", f"--vocab_file={locate(TEACHER) / 'vocab.txt'}"
         run("codistill", "prepare", corpus, f"--output_dir={whole}", *flags)
     if not drawn.exists():
         reader = Reader(find_shards(str(whole)).training, Limits(30522, 512, 2))

@@ -133,12 +133,12 @@ def corpus():
 @pytest.fixture(scope="session")
 def hub():
     """Fetch a model from Hugging Face, or skip the test where that is not possible."""
-    from codistill.checkpoint.huggingface import download
     from codistill.utils.errors import InputError
+    from codistill.utils.hub import locate
 
     def fetch(name):
         try:
-            return download(name)
+            return locate(name)
         except InputError as error:
             pytest.skip(str(error))
 

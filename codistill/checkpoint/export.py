@@ -6,11 +6,10 @@ from torch import Tensor
 
 from codistill.checkpoint.huggingface import write_folder
 from codistill.checkpoint.loading import SavedModel
-from codistill.data.vocabulary import SPECIAL_TOKENS
 from codistill.models.config import ModernConfig
 from codistill.utils.errors import InputError, logger
 from codistill.utils.host import exit_on_signal
-from codistill.utils.storage import STAGING, staged, write_text
+from codistill.utils.storage import STAGING, staged
 
 
 def export(saved: SavedModel, folder: Path) -> None:
@@ -37,11 +36,4 @@ def _write(saved: SavedModel, weights: dict[str, Tensor], folder: Path) -> None:
             f"{saved.origin} has no vocabulary; pass --vocab_file to export a tokenizer too"
         )
         return
-    write_text(folder / "tokenizer.json", vocabulary.model_tokenizer().to_str(pretty=True))
-    vocabulary.write(
-        folder,
-        tokenizer_class="PreTrainedTokenizerFast" if modern else "BertTokenizer",
-        model_input_names=["input_ids", *["token_type_ids"] * (not modern), "attention_mask"],
-        model_max_length=config.max_position_embeddings,
-        **SPECIAL_TOKENS,
-    )
+    vocabulary.export(folder, config.max_position_embeddings, token_types=not modern)

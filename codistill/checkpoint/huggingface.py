@@ -55,28 +55,6 @@ def match_weights(
     return {name: weights[name] for name in expected if name in weights}, missing, unexpected
 
 
-def download(name: str) -> Path:
-    """Fetch a model from the Hugging Face hub, or find it in the local cache."""
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise InputError(
-            f"{name} is not a folder; to fetch it from Hugging Face, install huggingface_hub"
-        ) from None
-    try:
-        for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
-            wanted = ["config.json", "vocab.txt", "tokenizer_config.json", weights]
-            folder = Path(snapshot_download(name, allow_patterns=wanted))
-            if any(folder.glob(weights)):
-                break
-    except Exception as error:  # The hub's errors have no common base.
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{name} is neither a folder nor a model that Hugging Face serves ({cause})"
-        ) from error
-    return folder
-
-
 def read_folder(folder: Path) -> tuple[BertConfig, dict[str, Tensor]]:
     """The config and the weights, under our names, in a folder that transformers wrote."""
     config = read_config(folder / "config.json")

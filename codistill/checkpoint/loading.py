@@ -1,14 +1,12 @@
 """Opening a trained model, wherever it is kept."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from codistill.checkpoint.huggingface import download, match_weights, read_folder
+from codistill.checkpoint.huggingface import match_weights, read_folder
 from codistill.checkpoint.search import candidates, newest_whole
 from codistill.checkpoint.snapshot import Snapshot
 from codistill.data.vocabulary import Vocabulary, find_vocabulary
@@ -16,6 +14,7 @@ from codistill.models.base import Bert
 from codistill.models.build import build_meta_model
 from codistill.models.config import BertConfig
 from codistill.utils.errors import InputError, abridged, logger
+from codistill.utils.hub import locate
 
 
 @dataclass(frozen=True)
@@ -56,11 +55,7 @@ def open_model(
 
     With `any_team`, a `team` past the run's last wraps round to its first.
     """
-    path = Path(source).expanduser()
-    if not path.exists():
-        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) or Path(path.parts[0]).exists():
-            raise InputError(f"{source} does not exist")
-        path = download(source)
+    path = locate(source)
     folders = candidates(path, step)
     if not folders and (path / "config.json").exists():
         return SavedModel(source, *read_folder(path), find_vocabulary(path))

@@ -86,6 +86,22 @@ class Vocabulary:
     def ids(self) -> dict[str, int]:
         return {token: index for index, token in enumerate(self.tokens)}
 
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """By role: "pad", "unk", "cls", "sep" and "mask"."""
+        return {role.removesuffix("_token"): self.ids[t] for role, t in SPECIAL_TOKENS.items()}
+
+    def export(self, folder: Path, max_length: int, token_types: bool) -> None:
+        """Write what `AutoTokenizer` loads, for a model that takes token types or does not."""
+        write_text(folder / "tokenizer.json", self.model_tokenizer().to_str(pretty=True))
+        self.write(
+            folder,
+            tokenizer_class="BertTokenizer" if token_types else "PreTrainedTokenizerFast",
+            model_input_names=["input_ids", *["token_type_ids"] * token_types, "attention_mask"],
+            model_max_length=max_length,
+            **SPECIAL_TOKENS,
+        )
+
     def text_tokenizer(self) -> Tokenizer:
         """For raw text: it adds no special tokens, and reads "[MASK]" as ordinary characters."""
         model = models.WordPiece(self.ids, unk_token="[UNK]")

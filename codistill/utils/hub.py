@@ -1,0 +1,40 @@
+"""Finding a model or a tokenizer that a user names: in a folder, or on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+from codistill.utils.errors import InputError
+
+TOKENIZER_FILES = (
+    "vocab.txt",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+)
+_ABOUT = ("config.json", *TOKENIZER_FILES)
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
+
+
+def locate(source: str, weights: bool = True) -> Path:
+    """The path `source` if it exists, or else the folder into which that name is downloaded."""
+    if (path := Path(source).expanduser()).exists():
+        return path
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) or Path(path.parts[0]).exists():
+        raise InputError(f"{source} does not exist")
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise InputError(
+            f"{source} is not a folder; to fetch it from Hugging Face, install the 'hf' extra"
+        ) from None
+    try:
+        for pattern in _WEIGHTS if weights else _ABOUT[:1]:
+            folder = Path(snapshot_download(source, allow_patterns=[*_ABOUT, pattern]))
+            if any(folder.glob(pattern)):
+                break
+    except Exception as error:  # The hub's errors have no common base.
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{source} is neither a folder nor a model that Hugging Face serves ({cause})"
+        ) from error
+    return folder
