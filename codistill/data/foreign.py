@@ -1,6 +1,7 @@
-"""Naming data that is not an HDF5 shard, so that a refusal can say what it is."""
+"""Naming data that cannot be read as it was given, so that a refusal can say what it is."""
 
-from pathlib import PurePath
+import re
+from pathlib import Path, PurePath
 
 _BY_START = {
     b"PAR1": "Parquet",
@@ -23,13 +24,24 @@ _BY_SUFFIX = {
     ".mds": "MosaicML streaming",
     ".tar": "tar",
     ".gz": "gzip",
+    ".zst": "zstd",
+    ".bz2": "bzip2",
+    ".xz": "xz",
     ".jsonl": "JSON Lines",
+    ".csv": "CSV",
+    ".tsv": "TSV",
+}
+_BY_NAME = {
+    re.compile(r".*\.mds(\.\w+)?"): "MosaicML streaming",
+    re.compile(r".*_(document|sentence)\.bin"): "Megatron indexed",
 }
 REMEDY = "only HDF5 shards are read, which `codistill prepare` makes from text"
 
 
 def format_named(name: PurePath) -> str | None:
     """LDDL adds a bin's number after `.parquet`, and TensorFlow a shard's after `.tfrecord`."""
+    if kind := _whole_name(name):
+        return kind
     suffix = name.suffix.lower()
     return next((kind for start, kind in _BY_SUFFIX.items() if suffix.startswith(start)), None)
 
@@ -39,3 +51,16 @@ def format_starting(head: bytes) -> str | None:
     if any(head[:4]) and head[4:8] == bytes(4) and head[12:13] == b"\n":
         return "TFRecord"
     return next((kind for start, kind in _BY_START.items() if head.startswith(start)), None)
+
+
+def trainer_format(path: Path, head: bytes) -> str | None:
+    """Name another trainer's data, parts of which would pass for text or JSON."""
+    if path.name == "index.json" and b'"shards"' in head and b'"column_encodings"' in head:
+        return "MosaicML streaming"
+    if head.startswith(b"MMIDIDX") or (path.suffix == ".bin" and path.with_suffix(".idx").exists()):
+        return "Megatron indexed"
+    return _whole_name(path)
+
+
+def _whole_name(path: PurePath) -> str | None:
+    return next((kind for name, kind in _BY_NAME.items() if name.fullmatch(path.name)), None)

@@ -1,18 +1,19 @@
-"""Finding the documents and sentences in text files."""
+"""Finding the documents, paragraphs and sentences in the user's files."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NoReturn
 
 from codistill.data.config import LayoutName
+from codistill.data.foreign import trainer_format
+from codistill.data.records import binary_format, find_format, read_texts
 from codistill.data.sentences import ends_sentence, split_sentences
 from codistill.utils.errors import InputError, abridged, logger
-from codistill.utils.files import is_text, parse_text, read_lines
+from codistill.utils.files import InputFile, is_text, open_input, read_head, read_json
 
-_JSON = json.JSONDecoder(strict=False)
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARACTERS = 1 << 20
 _WIDEST_WRAP = 135
@@ -21,54 +22,134 @@ _LONGEST_PARAGRAPH = 1 << 16
 _TITLE = re.compile(r"= [^=].* =|</doc>|<doc id=.*>")
 _SUBTITLE = re.compile(r"= = .* = =")
 _NOT_CORPUS = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
-
-
-class Layout(NamedTuple):
-    name: LayoutName
-    blank_ends_document: bool
+_DATASETS_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
 def find_text_files(paths: Sequence[Path], exclude: Path) -> list[Path]:
-    """The named files, and the text files in the named folders apart from `exclude`."""
+    """The named files, and the text and tables in the named folders apart from `exclude`."""
     files: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
+            if Path(f"{path}.idx").exists():  # Megatron's own flags take this prefix.
+                _refuse(path, "Megatron indexed")
             raise InputError(f"{path} does not exist")
         for file in _folder_texts(path, exclude.resolve()) if path.is_dir() else [path]:
-            files.setdefault(file.resolve(), file)
+            if not _beside_dataset(file):
+                files.setdefault(file.resolve(), file)
+    if paths and not files:
+        raise InputError(f"{paths[0]} is not a dataset's text; give the dataset's folder")
     return list(files.values())
 
 
 def _folder_texts(folder: Path, exclude: Path) -> list[Path]:
     texts: list[Path] = []
-    skipped: list[Path] = []
+    skipped: dict[Path, str | None] = {}
     for file in sorted(folder.rglob("*")):
         hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
         if hidden or not file.is_file() or file.resolve().parent == exclude != folder.resolve():
             continue
-        (texts if is_text(file) and not _NOT_CORPUS.fullmatch(file.name) else skipped).append(file)
+        if (
+            file.name == "dataset_dict.json"
+            and len(splits := read_json(file).get("splits", ())) > 1
+        ):
+            logger.warning(
+                f"reading every split of {file.parent} ({abridged(splits)}); "
+                "to read only one, give its folder"
+            )
+        if file.name == "state.json":
+            for shard in _saved_shards(file.parent) or ():
+                if not shard.exists():
+                    raise InputError(f"{shard} does not exist, although {file} lists it")
+        if _beside_dataset(file):
+            continue
+        head = read_head(file)
+        kind = trainer_format(file, head)
+        if kind or _NOT_CORPUS.fullmatch(file.name):
+            skipped[file] = kind
+        elif binary_format(file, head) or is_text(head):
+            texts.append(file)
+        else:
+            skipped[file] = None
+    if not texts and (kind := next(filter(None, skipped.values()), None)):
+        _refuse(folder, kind)
     if skipped:
-        logger.warning(f"skipping what is not corpus text: {abridged(map(str, skipped))}")
+        names = (f"{file} ({kind})" if kind else str(file) for file, kind in skipped.items())
+        logger.warning(f"skipping what is not corpus text: {abridged(names)}")
     if not texts:
         raise InputError(f"{folder} holds no text files")
     return texts
+
+
+def _saved_shards(folder: Path) -> list[Path] | None:
+    """The data files, if `datasets` saved this folder."""
+    state = folder / "state.json"
+    if not state.is_file() or b'"_data_files"' not in read_head(state):
+        return None
+    return [folder / shard["filename"] for shard in read_json(state)["_data_files"]]
+
+
+def _beside_dataset(file: Path) -> bool:
+    """Whether `datasets` wrote this file for itself: metadata, or the cached result of a map."""
+    if file.name == "state.json" or file.match("cache-*.arrow"):
+        return _saved_shards(file.parent) is not None
+    return file.name in _DATASETS_METADATA
+
+
+def _refuse(path: Path, kind: str) -> NoReturn:
+    raise InputError(
+        f"{path} holds {kind} data, which is not read; give the text that it came from"
+    )
+
+
+@contextmanager
+def _open(path: Path, encoding: str | None) -> Iterator[InputFile]:
+    with open_input(path, encoding) as file:
+        if kind := trainer_format(path, file.head):
+            _refuse(path, kind)
+        yield file
+
+
+def read_paragraphs(
+    path: Path, layout: LayoutName, text_key: str, encoding: str | None = None
+) -> Iterator[str | None]:
+    """Stream a file's paragraphs, or its records whole, with one None after each document."""
+    with _open(path, encoding) as file:
+        if found := find_format(file, [text_key]):
+            for text in read_texts(file, found, text_key):
+                if text and not text.isspace():
+                    # JSON can hold half of a surrogate pair, which no tokenizer takes.
+                    yield text if text.isascii() else text.encode(errors="ignore").decode()
+                    yield None
+            return
+        lines = file.lines()
+        sample = _sample(lines)
+        wrapped = layout == "wrapped" or (layout == "auto" and _is_wrapped(sample))
+        prose = _prose(chain(sample, lines), not wrapped and _blanks_end_documents(sample))
+        previous = None
+        for paragraph in _unwrapped(prose) if wrapped else prose:
+            if paragraph or (paragraph is None and previous):
+                yield paragraph
+                previous = paragraph
 
 
 def read_sentences(
     path: Path, layout: LayoutName, text_key: str, encoding: str | None = None
 ) -> Iterator[str | None]:
     """Stream a file's sentences, with None wherever a document ends."""
-    lines = read_lines(path, encoding)
-    sample = _sample(lines)
-    if _is_json_lines(path, sample):
-        for text in _records(chain(sample, lines), path, text_key):
-            record = [line.strip() for line in text.splitlines()]
-            name = detect_layout(record).name if layout == "auto" else layout
-            # Few lines are weak evidence, and splitting a single sentence does no harm.
-            name = "paragraphs" if layout == "auto" and name == "sentences" else name
-            yield from _sentences(record, Layout(name, blank_ends_document=False))
-    else:
-        yield from _sentences(chain(sample, lines), detect_layout(sample, layout))
+    with _open(path, encoding) as file:
+        if found := find_format(file, [text_key]):
+            for text in read_texts(file, found, text_key):
+                record = [line.strip() for line in text.splitlines()]
+                # Few lines are weak evidence, and splitting a single sentence does no harm.
+                guess: LayoutName = "wrapped" if _is_wrapped(record) else "paragraphs"
+                prose = _prose(record, blank_ends_document=False)
+                yield from _sentences(prose, guess if layout == "auto" else layout)
+            return
+        lines = file.lines()
+        sample = _sample(lines)
+        layout = _detect_layout(sample) if layout == "auto" else layout
+        prose = _prose(chain(sample, lines), layout != "wrapped" and _blanks_end_documents(sample))
+        yield from _sentences(prose, layout)
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
@@ -81,73 +162,72 @@ def _sample(lines: Iterator[str]) -> list[str]:
     return sample
 
 
-def detect_layout(sample: Sequence[str], name: LayoutName = "auto") -> Layout:
-    """Judge from a file's first lines what a line break and a blank line mean in it."""
+def _detect_layout(sample: Sequence[str]) -> LayoutName:
+    """Judge from a file's first lines what a line break means in it."""
+    if _is_wrapped(sample):
+        return "wrapped"
     lines = [line for line in sample if line]
+    several = sum(len(split_sentences(line)) > 1 for line in lines) > 0.2 * len(lines)
+    return "paragraphs" if several else "sentences"
+
+
+def _is_wrapped(sample: Sequence[str]) -> bool:
+    lines = [line for line in sample if line]
+    if sum(len(line) > _WIDEST_WRAP for line in lines) > 0.02 * len(lines):
+        return False
     broken = [line for line, after in pairwise(sample) if line and after]
-    if name == "auto":
-        open_ended = sum(not ends_sentence(line) for line in broken) > 0.4 * len(broken)
-        narrow = sum(len(line) > _WIDEST_WRAP for line in lines) <= 0.02 * len(lines)
-        several = sum(len(split_sentences(line)) > 1 for line in lines) > 0.2 * len(lines)
-        if open_ended and narrow and any(map(ends_sentence, lines)):
-            name = "wrapped"
-        else:
-            name = "paragraphs" if several else "sentences"
-    # A blank after nearly every line only spaces paragraphs out.
-    grouped = len(broken) >= 0.4 * len(lines)
-    titled = any(map(_TITLE.fullmatch, lines))
-    return Layout(name, name != "wrapped" and grouped and not titled)
+    open_ended = sum(not ends_sentence(line) for line in broken) > 0.4 * len(broken)
+    return open_ended and any(map(ends_sentence, lines))
 
 
-def _sentences(lines: Iterable[str], layout: Layout) -> Iterator[str | None]:
-    paragraph = ""  # The wrapped lines so far.
+def _blanks_end_documents(sample: Sequence[str]) -> bool:
+    """A blank after nearly every line only spaces paragraphs out."""
+    lines = [line for line in sample if line]
+    grouped = sum(bool(line and after) for line, after in pairwise(sample)) >= 0.4 * len(lines)
+    return grouped and not any(map(_TITLE.fullmatch, lines))
+
+
+def _prose(lines: Iterable[str], blank_ends_document: bool) -> Iterator[str | None]:
+    """The lines apart from titles, with "" where a paragraph ends and None where a document does."""
     for line in chain(map(str.strip, lines), [""]):
-        title = _TITLE.fullmatch(line)
-        prose = line and not title and not _SUBTITLE.fullmatch(line)
-        if prose and layout.name == "sentences":
+        if not line:
+            yield None if blank_ends_document else ""
+        elif line[0] not in "=<":
             yield line
-        elif prose and layout.name == "paragraphs":
+        elif _TITLE.fullmatch(line):
+            yield None
+        else:
+            yield "" if _SUBTITLE.fullmatch(line) else line
+    yield None
+
+
+def _unwrapped(prose: Iterable[str | None]) -> Iterator[str | None]:
+    paragraph = ""
+    for line in prose:
+        if line:
+            paragraph += f" {line}"
+        if not line or len(paragraph) > _LONGEST_PARAGRAPH:
+            yield paragraph[1:]
+            paragraph = ""
+        if line is None:
+            yield None
+
+
+def _sentences(prose: Iterable[str | None], layout: LayoutName) -> Iterator[str | None]:
+    paragraph = ""  # The wrapped lines so far.
+    for line in prose:
+        if not line:
+            yield from split_sentences(paragraph)
+            paragraph = ""
+            if line is None:
+                yield None
+        elif layout == "sentences":
+            yield line
+        elif layout == "paragraphs":
             yield from split_sentences(line)
-        elif prose:
+        else:
             paragraph += f" {line}"
             if len(paragraph) > _LONGEST_PARAGRAPH:  # Some files have no blank lines at all.
                 *finished, last = split_sentences(paragraph)
                 yield from finished or [last]
                 paragraph = last if finished else ""
-        else:
-            yield from split_sentences(paragraph)
-            paragraph = ""
-            if title or (not line and layout.blank_ends_document):
-                yield None
-    yield None
-
-
-def _is_json_lines(path: Path, sample: Sequence[str]) -> bool:
-    if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
-        return True
-    try:
-        return isinstance(json.loads(next(filter(None, sample), "")), dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def _records(lines: Iterable[str], path: Path, text_key: str) -> Iterator[str]:
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            record = parse_text(line, _JSON.decode, path, number)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{path}, line {number}: not JSON ({error.msg}); expected one object a line"
-            ) from error
-        text = record.get(text_key) if isinstance(record, dict) else record
-        if text is None and isinstance(record, dict) and text_key in record:
-            continue  # A null is a document with no text.
-        if not isinstance(text, str):
-            keys = f" (it has {abridged(record)})" if isinstance(record, dict) else ""
-            raise InputError(
-                f"{path}, line {number}: no string under {text_key!r}{keys}; "
-                "name the field with --text_key"
-            )
-        yield text

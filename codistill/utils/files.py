@@ -1,16 +1,19 @@
-"""Reading text files, however they were saved."""
+"""Reading files, however they were compressed and encoded."""
 
-import gzip
 import io
 import json
-import zlib
+import os
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import chardet
+from xopen import xopen
 
 from codistill.utils.errors import InputError, warn_once
 
@@ -19,17 +22,32 @@ MAX_TYPED_CHARACTERS = 1 << 25
 SAMPLE_BYTES = 1 << 23
 """How much of a file decides its encoding."""
 
+_BLOCK = 1 << 20
 _SUPERSETS = {"ascii": "utf-8", "utf-8-sig": "utf-8", "iso8859-1": "cp1252"}
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[io.BufferedIOBase]:
+def reading(path: Path) -> Iterator[None]:
+    """Blame the file for a failure. Every decompressor and parser has its own kinds of error."""
     try:
-        with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    except (OSError, EOFError, UnicodeError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise InputError(f"cannot read {path}: {cause}") from error
+
+
+@contextmanager
+def _decompressed(path: Path) -> Iterator[Any]:
+    # A descriptor has no name, so xopen goes by the content and not by the suffix.
+    with (
+        reading(path),
+        open(os.open(path, os.O_RDONLY), "rb") as stored,
+        xopen(stored, "rb", threads=0) as content,
+    ):
+        yield content
 
 
 def _detect(sample: bytes) -> str | None:
@@ -37,29 +55,88 @@ def _detect(sample: bytes) -> str | None:
     return found and _SUPERSETS.get(found, found)
 
 
-def is_text(path: Path) -> bool:
-    with _open(path) as file:
-        return _detect(file.read(io.DEFAULT_BUFFER_SIZE)) is not None
+def is_text(head: bytes) -> bool:
+    return _detect(head) is not None
+
+
+def read_head(path: Path) -> bytes:
+    """The first few kilobytes of a file, decompressed."""
+    with _decompressed(path) as content:
+        return content.read(1 << 13)
+
+
+def content_suffix(path: Path) -> str:
+    """The suffix that says what a file holds: `.csv` for `A.CSV.gz`."""
+    return os.path.splitext(_COMPRESSED.sub("", path.name.lower()))[1]
+
+
+class InputFile:
+    """An open file whose start can be examined before it is read, as a pipe's must be."""
+
+    def __init__(self, path: Path, content: Any, encoding: str | None) -> None:
+        self.path, self._given_encoding = path, encoding
+        self.binary: Any = io.BufferedReader(content, SAMPLE_BYTES)
+        self.head: bytes = self.binary.peek()
+
+    @cached_property
+    def encoding(self) -> str:
+        if not (chosen := self._given_encoding or _detect(self.head)):
+            raise InputError(f"{self.path} is not text")
+        if not self._given_encoding and chosen != "utf-8":
+            warn_once(f"{self.path} is not UTF-8, so it is read as {chosen}")
+        return chosen
+
+    def opening(self, size: int) -> str:
+        """The text of the first `size` bytes."""
+        text = io.TextIOWrapper(io.BytesIO(self.head[:size]), self.encoding, "replace")
+        return text.read().removeprefix("\ufeff")
+
+    def blocks(self) -> Iterator[str]:
+        """Stream the text in large pieces, with every kind of line ending as a line feed."""
+        with (
+            reading(self.path),
+            io.TextIOWrapper(self.binary, self.encoding, "replace") as text,
+        ):
+            while block := text.read(_BLOCK):
+                if "\ufffd" in block:
+                    warn_once(
+                        f"{self.path} has bytes that do not decode as {self.encoding}; "
+                        "they become U+FFFD"
+                    )
+                yield block
+
+    def lines(self) -> Iterator[str]:
+        """Stream the lines, without their endings."""
+        return chain.from_iterable(self._line_batches())
+
+    def _line_batches(self) -> Iterator[list[str]]:
+        unfinished = ""
+        for block in self.blocks():
+            lines = block.split("\n")
+            lines[0] = unfinished + lines[0]
+            if len(lines[0]) >= MAX_LINE_CHARACTERS:
+                raise InputError(
+                    f"{self.path} has a line of over {MAX_LINE_CHARACTERS:,} characters; "
+                    "break it into lines"
+                )
+            unfinished = lines.pop()
+            # Files that were joined have a byte-order mark wherever one of them began.
+            yield [line.removeprefix("\ufeff") for line in lines]
+        if unfinished:
+            yield [unfinished.removeprefix("\ufeff")]
+
+
+@contextmanager
+def open_input(path: Path, encoding: str | None = None) -> Iterator[InputFile]:
+    """Open a file or a pipe, which may be compressed with gzip, zstd, bzip2 or xz."""
+    with _decompressed(path) as content:
+        yield InputFile(path, content, encoding)
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Stream the lines of a text file, gzipped or not, without their endings."""
-    with _open(path) as file:
-        buffered: Any = io.BufferedReader(file, SAMPLE_BYTES)  # type: ignore[type-var]
-        if not (chosen := encoding or _detect(buffered.peek())):
-            raise InputError(f"{path} is not text; give plain text or JSON Lines, gzipped or not")
-        if not encoding and chosen != "utf-8":
-            warn_once(f"{path} is not UTF-8, so it is read as {chosen}")
-        text = io.TextIOWrapper(buffered, chosen, "replace")
-        while line := text.readline(MAX_LINE_CHARACTERS):
-            if len(line) == MAX_LINE_CHARACTERS:
-                raise InputError(
-                    f"{path} has a line of over {MAX_LINE_CHARACTERS:,} characters; "
-                    "break it into lines"
-                )
-            if "\ufffd" in line:
-                warn_once(f"{path} has bytes that do not decode as {chosen}; they become U+FFFD")
-            yield line.removeprefix("\ufeff").removesuffix("\n")
+    """Stream the lines of a text file, without their endings."""
+    with open_input(path, encoding) as file:
+        yield from file.lines()
 
 
 def read_text(path: Path) -> str:
