@@ -44,7 +44,7 @@ class SavedModel:
             raise InputError(f"{self.origin} has no masked-LM head, so it predicts nothing")
         if missing:
             model.heads = ("mlm",)
-            del model.pooler, model.nsp
+            model.pooler = model.nsp = None
         return model.eval()
 
 

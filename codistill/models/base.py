@@ -76,6 +76,14 @@ class Bert(nn.Module):
         outputs: dict[str, Any] = self.summarise(x, batch)
         return outputs | {"mlm": self.vocab_embedding.project(outputs["mlm"], weight, bias)}
 
+    def final_states(self, batch: Batch) -> Tensor:
+        """The encoder's last hidden states, for the tokens in `batch.outputs`."""
+        return self.normalise(self.encode(self.embed(batch), batch, range(len(self.layers))))
+
+    def normalise(self, x: Tensor) -> Tensor:
+        """Apply the norm that follows the last layer, if there is one."""
+        return x
+
     def embed(self, batch: Batch) -> Tensor:
         raise NotImplementedError
 

@@ -39,7 +39,6 @@ class ClassicLayer(Layer):
 
 class ClassicBert(Bert):
     config: ClassicConfig
-    heads: tuple[str, ...] = ("mlm", "nsp")
 
     def __init__(self, config: ClassicConfig) -> None:
         super().__init__(config)
@@ -48,9 +47,10 @@ class ClassicBert(Bert):
         self.segments = nn.Embedding(config.type_vocab_size, width)
         self.embedding_norm = _norm(config)
         self.layers = nn.ModuleList(ClassicLayer(config) for _ in range(config.num_hidden_layers))
-        self.pooler = Linear(width, width)
+        self.heads = ("mlm", "nsp") if config.next_sentence_head else ("mlm",)
+        self.pooler = Linear(width, width) if config.next_sentence_head else None
         self.mlm = MaskedLMHead(config, config.hidden_act, _norm(config))
-        self.nsp = Linear(width, 2)
+        self.nsp = Linear(width, 2) if config.next_sentence_head else None
 
     def initial_(self, name: str, weight: Tensor) -> None:
         nn.init.normal_(weight, std=self.config.initializer_range)
@@ -63,6 +63,6 @@ class ClassicBert(Bert):
     def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
         first, masked = x.split([batch.sequences, len(batch.masked_lm_ids)])
         outputs = {"mlm": self.mlm(masked)}
-        if "nsp" in self.heads:
+        if self.pooler and self.nsp:
             outputs["nsp"] = self.nsp(self.pooler(first).tanh())
         return outputs

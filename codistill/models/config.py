@@ -4,7 +4,7 @@ import dataclasses
 import reprlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from codistill.data.hdf5 import Limits
 from codistill.models.activations import ACTIVATIONS
@@ -17,8 +17,6 @@ class BertConfig:
     """What the two encoders have in common."""
 
     model_type: ClassVar[str]
-    architecture: ClassVar[str]
-    """The transformers class that holds the same weights."""
 
     vocab_size: int = 30522
     hidden_size: int = 768
@@ -42,6 +40,20 @@ class BertConfig:
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
 
+    @property
+    def architecture(self) -> str:
+        """The transformers class that holds the same weights."""
+        raise NotImplementedError
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a row."""
+        return self.max_position_embeddings
+
+    def without_next_sentence(self) -> Self:
+        """The same model for data that has no pair labels."""
+        return self
+
     def to_json(self) -> dict[str, Any]:
         kind = {"model_type": self.model_type, "architectures": [self.architecture]}
         return kind | dataclasses.asdict(self)
@@ -50,13 +62,26 @@ class BertConfig:
 @dataclass(frozen=True, kw_only=True)
 class ClassicConfig(BertConfig):
     model_type = "bert"
-    architecture = "BertForPreTraining"
 
     hidden_act: str = "gelu"
     hidden_dropout_prob: float = 0.1
     attention_probs_dropout_prob: float = 0.1
     type_vocab_size: int = 2
     layer_norm_eps: float = 1e-12
+    next_sentence_head: bool = True
+
+    @property
+    def architecture(self) -> str:
+        return "BertForPreTraining" if self.next_sentence_head else "BertForMaskedLM"
+
+    def without_next_sentence(self) -> Self:
+        return dataclasses.replace(self, next_sentence_head=False)
+
+    def to_json(self) -> dict[str, Any]:
+        values = super().to_json()
+        if self.next_sentence_head:  # Snapshots and teacher caches know BERT without this key.
+            del values["next_sentence_head"]
+        return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +124,7 @@ def limits_of(*configs: BertConfig) -> Limits:
     segments = [config.type_vocab_size for config in configs if hasattr(config, "type_vocab_size")]
     return Limits(
         min(config.vocab_size for config in configs),
-        min(config.max_position_embeddings for config in configs),
+        min(config.max_length for config in configs),
         min(segments, default=None),
     )
 
@@ -108,7 +133,7 @@ def read_config(path: Path, vocab_size: int | None = None) -> BertConfig:
     """Read a config file. `vocab_size` applies if the file gives none."""
     defaults = {"vocab_size": vocab_size} if vocab_size else {}
     config = parse_config(defaults | (values := read_json(path)), str(path))
-    known = config.to_json().keys()
+    known = config.to_json().keys() | vars(config).keys()
     if "model_type" not in values:  # transformers writes that, beside many keys of no concern.
         for key in sorted(values.keys() - known - _FIXED.keys() - _HARMLESS):
             warn_once(f"{path}: {key} is not a setting of BERT's{did_you_mean(key, known)}")

@@ -92,5 +92,8 @@ class ModernBert(Bert):
         }
         return [(freqs_cis[theta],) for theta in thetas]
 
+    def normalise(self, x: Tensor) -> Tensor:
+        return self.final_norm(x)
+
     def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
         return {"mlm": self.mlm(self.final_norm(x[batch.sequences :]))}
