@@ -1,6 +1,7 @@
 """Reading CSV and TSV, whatever the separator and wherever the header."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -35,7 +36,8 @@ class Header(NamedTuple):
 def starts_with_header(file: InputFile, columns: Sequence[str]) -> bool:
     """Whether a file is plainly a table with these columns, although its name does not say so."""
     start = folded(file.opening(1 << 12))
-    if not columns or not all(folded(column) in start for column in columns):
+    cells = {cell.strip(' "') for cell in re.split("[,\t;|\n]", start)}
+    if not columns or not cells.issuperset(map(folded, columns)):
         return False
     header = _find_header(file, columns)
     return header.named and len(header.names) > 1 and header.fit > 0.95
@@ -82,29 +84,40 @@ def _find_header(file: InputFile, columns: Sequence[str]) -> Header:
 def _header(
     lines: list[str], whole: bool, dialect: dict[str, Any], columns: Sequence[str]
 ) -> Header:
-    """The row with the wanted names, or else the first that is as full as most rows are."""
+    """The row with the wanted names, or else the first that is as wide as most rows are."""
     top = [next(csv.reader([line[: 1 << 16]], **dialect)) for line in lines[:_TITLE_LINES]]
-    filled = {at: sum(map(bool, map(str.strip, row))) for at, row in enumerate(top)}
-    filled = {at: count for at, count in filled.items() if count}
-    if not filled:
+    if not (filled := [at for at, row in enumerate(top) if _width(row)]):
         return Header([], 0, dialect, named=False, fit=0)
     wanted = set(map(folded, columns))
-    if named := [at for at in filled if wanted and wanted <= set(map(folded, top[at]))]:
-        line = max(named[:2], key=filled.__getitem__)  # A title may be a column's name too.
+    # A name below a row as wide as its own is only a value.
+    named = [
+        at
+        for at in filled
+        if wanted
+        and wanted <= set(map(folded, top[at]))
+        and not any(_width(row) >= max(2, _width(top[at])) for row in top[:at])
+    ]
+    if named:
+        line = max(named, key=lambda at: _width(top[at]))  # A title may be a column's name too.
     else:
         rows = _sample_rows(lines, whole, dialect)[0] or top
-        width = Counter(map(len, rows)).most_common(1)[0][0]
-        full = (at for at in filled if len(top[at]) >= width and 2 * filled[at] > width)
-        line = next(full, min(filled))
+        usual = Counter(map(_width, rows)).most_common(1)[0][0]
+        line = next((at for at in filled if _width(top[at]) >= usual), filled[0])
     if len(top[line]) > 1 and all(name.startswith(" ") for name in top[line][1:]):
         dialect = dialect | {"skipinitialspace": True}
-    (names, *rows), sound = _sample_rows(lines[line:], whole, dialect, otherwise=top[line])
+    rows, sound = _sample_rows(lines[line:], whole, dialect)
+    names, *rows = rows or [top[line]]
     fit = sum(len(row) == len(names) for row in rows) / max(1, len(rows))
     return Header(names, line, dialect, bool(named), fit if sound else 0.9 * fit)
 
 
+def _width(row: Sequence[str]) -> int:
+    """A spreadsheet pads its rows with empty fields, which do not count."""
+    return max((at for at, field in enumerate(row, 1) if field.strip()), default=0)
+
+
 def _sample_rows(
-    lines: list[str], whole: bool, dialect: dict[str, Any], otherwise: Sequence[str] = ()
+    lines: list[str], whole: bool, dialect: dict[str, Any]
 ) -> tuple[list[list[str]], bool]:
     """The rows before the first fault of quoting, and whether there is no such fault."""
     rows, reader, sound = [], _reader(lines, dialect), True
@@ -114,4 +127,4 @@ def _sample_rows(
                 rows.append(row)
     except csv.Error:
         sound = not whole and reader.line_num == len(lines)  # A sample may end inside a field.
-    return rows or [list(otherwise)], sound
+    return rows, sound

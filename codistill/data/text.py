@@ -106,6 +106,8 @@ def _open(path: Path, encoding: str | None) -> Iterator[InputFile]:
     with open_input(path, encoding) as file:
         if kind := trainer_format(path, file.head):
             _refuse(path, kind)
+        if file.head.startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer; run `git lfs pull` to fetch its data")
         yield file
 
 
@@ -188,7 +190,7 @@ def _blanks_end_documents(sample: Sequence[str]) -> bool:
 
 
 def _prose(lines: Iterable[str], blank_ends_document: bool) -> Iterator[str | None]:
-    """The lines apart from titles, with "" where a paragraph ends and None where a document does."""
+    """The lines apart from titles, with "" after a paragraph and None after a document."""
     for line in chain(map(str.strip, lines), [""]):
         if not line:
             yield None if blank_ends_document else ""

@@ -22,19 +22,22 @@ MAX_TYPED_CHARACTERS = 1 << 25
 SAMPLE_BYTES = 1 << 23
 """How much of a file decides its encoding."""
 
+_BUGS = (AssertionError, AttributeError, IndexError, KeyError, NameError, TypeError)
 _BLOCK = 1 << 20
 _SUPERSETS = {"ascii": "utf-8", "utf-8-sig": "utf-8", "iso8859-1": "cp1252"}
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def _blamed(path: Path) -> Iterator[None]:
     """Blame the file for a failure. Every decompressor and parser has its own kinds of error."""
     try:
         yield
     except (InputError, MemoryError):
         raise
     except Exception as error:
+        if type(error) in _BUGS:
+            raise
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise InputError(f"cannot read {path}: {cause}") from error
 
@@ -43,7 +46,7 @@ def reading(path: Path) -> Iterator[None]:
 def _decompressed(path: Path) -> Iterator[Any]:
     # A descriptor has no name, so xopen goes by the content and not by the suffix.
     with (
-        reading(path),
+        _blamed(path),
         open(os.open(path, os.O_RDONLY), "rb") as stored,
         xopen(stored, "rb", threads=0) as content,
     ):
@@ -93,10 +96,7 @@ class InputFile:
 
     def blocks(self) -> Iterator[str]:
         """Stream the text in large pieces, with every kind of line ending as a line feed."""
-        with (
-            reading(self.path),
-            io.TextIOWrapper(self.binary, self.encoding, "replace") as text,
-        ):
+        with io.TextIOWrapper(self.binary, self.encoding, "replace") as text:
             while block := text.read(_BLOCK):
                 if "\ufffd" in block:
                     warn_once(

@@ -1,12 +1,16 @@
+# ruff: noqa: RUF001
 import gzip
 import json
 import textwrap
+from array import array
+from random import Random
 
 import pytest
 from conftest import documents
 
+from codistill.data.pairs import Span, make_pairs
 from codistill.data.sentences import split_sentences
-from codistill.data.text import find_text_files, read_sentences
+from codistill.data.text import find_text_files, read_paragraphs, read_sentences
 from codistill.utils.errors import InputError
 
 TEXTS = documents(3, sentences=12)
@@ -32,11 +36,84 @@ def paragraphs(document):
         ['"Is it you?" she asked.', '"Yes!"', "So did I.", "(He left.)", "Then... nothing"],
         ["It is in the U.S. Army .", "It weighs 0 @.@ 7 kg ."],
         ["all in small letters.", "and so is this."],
-        ["你好。", "今天好吗？", "很好！"],  # noqa: RUF001
+        ["你好。", "今天好吗？", "很好！"],
     ],
 )
 def test_sentence_splitting(sentences):
     assert split_sentences(" ".join(sentences)) == sentences
+
+
+SCRIPTS = {
+    "hindi": ["राम सुबह बाज़ार गया।", "iPhone बहुत महँगा था।", "वह घर लौट आया।"],
+    "typed danda": ["राम सुबह बाज़ार गया |", "वह घर लौट आया|", "फिर वह सो गया |"],
+    "sanskrit": ["धर्मक्षेत्रे कुरुक्षेत्रे।", "किमकुर्वत सञ्जय ॥ १ ॥", "सञ्जय उवाच।"],
+    "urdu": ["وہ بازار گیا۔", "کیا تم آؤ گے؟", "میں گھر پر ہوں۔"],
+    "amharic": ["ወደ ገበያ ሄደ።", "ትመጣለህ፧", "ቤት ነኝ።"],
+    "armenian": ["Նա գնաց շուկա։", "Ես տանն եմ։", "Անձրև է գալիս։"],
+    "georgian": ["ის NATO-ში მუშაობს.", "მე სახლში ვარ.", "წვიმს."],
+    "burmese": ["သူ ဈေးသွားတယ်။", "မိုးရွာတယ်။", "အိမ်မှာ ရှိတယ်။"],
+    "khmer": ["គាត់ទៅផ្សារ។", "ខ្ញុំនៅផ្ទះ។", "មេឃភ្លៀង។"],
+    "tibetan": ["ཁོ་ཁྲོམ་ལ་ཕྱིན།", "ང་ནང་ལ་ཡོད།", "ཆར་པ་འབབ།"],
+    "japanese": ["値は３．５である．", "雨が降る．", "家にいる｡"],
+    "thai": [
+        "เมื่อวานนี้ฉันไปตลาดกับแม่เพื่อซื้อผักและผลไม้ต่าง ๆ มาทำอาหาร",
+        "วันนี้ฝนตกหนักมากจนพวกเราออกจากบ้านไม่ได้ถึง 3 ชั่วโมง",
+        "พรุ่งนี้ พวกเราจะเดินทางไปเยี่ยมคุณยายที่ต่างจังหวัด",
+    ],
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_labels_are_balanced_in_every_script(tmp_path, script):
+    sentences = SCRIPTS[script] * 3
+    found = read(tmp_path / "a.jsonl", (json.dumps({"text": " ".join(sentences)}) + "\n") * 150)
+    assert found == [sentences] * 150
+    spans = [
+        Span([array("i", [number, at] * 4) for at in range(len(document))], number, 0, 0)
+        for number, document in enumerate(found)
+    ]
+    labels = [pair.is_random for pair in make_pairs(spans, 64, 0.1, Random(0))]
+    assert 0.45 < sum(labels) / len(labels) < 0.7
+
+
+@pytest.mark.parametrize("width", [40, 10_000])
+def test_the_layout_of_hindi_is_found(tmp_path, width):
+    paragraph = textwrap.fill(" ".join(SCRIPTS["hindi"] * 3), width)
+    assert read(tmp_path / "a.txt", f"{paragraph}\n\n" * 4) == [SCRIPTS["hindi"] * 12]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (
+            "\n\n".join(textwrap.fill(paragraph, 50) for paragraph in paragraphs(ALL)),
+            [*paragraphs(ALL), None],
+        ),
+        ("\n\n".join(paragraphs(ALL)), [*paragraphs(ALL), None]),
+        ("\n\n\n".join(map("\n".join, TEXTS)), [s for text in TEXTS for s in [*text, None]]),
+        (
+            " = A = \n\nOne.\n = = B = = \n<Two.\n = C = \nEnd.",
+            ["One.", "<Two.", None, "End.", None],
+        ),
+        (
+            '{"text": " A  b.\\r\\n\\n= C =\\n"}\n{"text": ""}\n{"text": "\\u00e9\\ud83d"}',
+            [" A  b.\r\n\n= C =\n", None, "é", None],
+        ),
+        ("\n\n", []),
+    ],
+    ids=["wrapped", "paragraphs", "sentences", "titles", "records", "empty"],
+)
+def test_paragraphs_and_the_ends_of_documents(tmp_path, content, expected):
+    (path := tmp_path / "a.txt").write_text(content)
+    assert list(read_paragraphs(path, "auto", "text")) == expected
+
+
+def test_an_endless_paragraph_comes_in_pieces(tmp_path):
+    text = " ".join(documents(1, sentences=4000)[0])
+    (path := tmp_path / "a.txt").write_text(textwrap.fill(text))
+    *pieces, end = read_paragraphs(path, "auto", "text")
+    assert (" ".join(pieces), end) == (text, None)
+    assert max(map(len, pieces)) < 70_000 < len(text)
 
 
 def test_a_sentence_a_line_with_blank_lines_between_documents(tmp_path):
