@@ -12,6 +12,7 @@ from codistill.utils.errors import InputError
 from codistill.utils.files import MAX_LINE_CHARACTERS, InputFile
 
 _SAMPLE_BYTES = 1 << 20
+_SAMPLE_LINES = 10_000
 _TITLE_LINES = 30
 _DIALECTS: list[dict[str, Any]] = [
     {"delimiter": ","},
@@ -75,8 +76,8 @@ def _reader(lines: Iterable[str], dialect: dict[str, Any]) -> Any:
 
 def _find_header(file: InputFile, columns: Sequence[str]) -> Header:
     """Try each dialect on the file's start. csv.Sniffer is misled by prose and by titles."""
-    lines = file.opening(_SAMPLE_BYTES).split("\n")
-    whole = len(file.head) <= _SAMPLE_BYTES
+    lines = file.opening(_SAMPLE_BYTES).split("\n")[:_SAMPLE_LINES]
+    whole = len(file.head) <= _SAMPLE_BYTES and len(lines) < _SAMPLE_LINES
     headers = [_header(lines, whole, dialect, columns) for dialect in _DIALECTS]
     return max(headers, key=lambda it: (it.named, len(it.names) > 1 and it.fit > 0.5, it.fit))
 

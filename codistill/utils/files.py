@@ -33,8 +33,10 @@ def _blamed(path: Path) -> Iterator[None]:
     """Blame the file for a failure. Every decompressor and parser has its own kinds of error."""
     try:
         yield
-    except (InputError, MemoryError):
+    except InputError:
         raise
+    except MemoryError as error:
+        raise InputError(f"out of memory while reading {path}; is it damaged?") from error
     except Exception as error:
         if type(error) in _BUGS:
             raise

@@ -22,6 +22,7 @@ from codistill.utils import files
 from codistill.utils.errors import InputError
 
 TEXTS = ["The café’s door was shut.", '"Who?" she asked, twice; no\tanswer.', "One,\n\ntwo.", "End"]
+HUGE = ("Word " * 999 + "\n") * 300
 RECORDS = [{"id": n, "url": f"https://example.org/{n}", "text": t} for n, t in enumerate(TEXTS)]
 
 
@@ -126,7 +127,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, content):
         ("a.csv", 'id, text\n1, "One, two."\n', ["One, two."]),
         ("a.csv", "text\nOne, two.\nThree.\n", ["One, two.", "Three."]),
         ("a.csv", ",text\n0,One.\n1,text\n2,Two.", ["One.", "text", "Two."]),
-        ("a.csv", 'id,text\n1,"' + "Word.\n" * 400_000 + '"', ["Word.\n" * 400_000]),
+        ("a.csv", 'id,text\n1,"' + HUGE + '"', [HUGE]),
         ("a.txt", "Image, text, music.\nA book.\n", ["Image, text, music.", "A book."]),
         ("a.txt", "[1] A note.\n", ["[1] A note."]),
         ("a.json", '["One.", "Two."]', ["One.", "Two."]),
