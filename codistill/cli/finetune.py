@@ -1,0 +1,78 @@
+"""Fine-tune a model on labelled texts, pairs or tagged words, and print its metrics as JSON.
+
+The output folder loads in transformers, and holds the predictions for the evaluation file.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from codistill.cli.model_choice import ModelChoice
+from codistill.distributed.config import RuntimeConfig
+from codistill.distributed.environment import launched
+from codistill.eval.task_config import FinetuneConfig, TaskConfig
+from codistill.utils.errors import InputError
+from codistill.utils.flags import parse
+from codistill.utils.host import exit_on_signal
+from codistill.utils.options import SEED_LIMITS, option
+from codistill.utils.storage import STAGING, staged, write_json, write_text
+
+if TYPE_CHECKING:
+    from codistill.checkpoint.loading import SavedModel
+    from codistill.eval.finetune import Finetuner
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(ModelChoice):
+    output_dir: Path = option("a new or empty folder")
+    seed: int = option("the seed of the new head, the order and dropout", 42, **SEED_LIMITS)
+    task: TaskConfig
+    finetune: FinetuneConfig
+
+
+def run(argv: Sequence[str]) -> None:
+    config = parse(Config, argv, "finetune", __doc__)
+    refuse_launcher("finetune")
+    from codistill.eval.progress import Progress
+    from codistill.eval.tasks import read_task
+
+    task, progress = read_task(config.task), Progress("fine-tuning")
+    progress.note(task.describe())
+    with exit_on_signal(), staged(config.output_dir) as scratch:
+        if any(path.name != STAGING for path in config.output_dir.iterdir()):
+            raise InputError(f"{config.output_dir} is not empty; choose another --output_dir")
+        from codistill.eval.finetune import baseline, measure, vocabulary_of
+
+        finetuner = build_finetuner(config.open(), config.finetune)
+        model = finetuner.train(task, config.seed, progress)
+        guesses = finetuner.predict(model, task)
+        results = measure(task, guesses) | {
+            "baseline": baseline(task),
+            "train_rows": len(task.train.texts),
+            "eval_rows": len(task.eval.texts),
+        }
+        model.export(scratch, vocabulary_of(finetuner.saved), finetuner.max_length)
+        pairs = zip(task.eval.labels, guesses, strict=True)
+        lines = (json.dumps({"label": label, "prediction": guess}) + "\n" for label, guess in pairs)
+        write_text(scratch / "predictions.jsonl", "".join(lines))
+        write_json(scratch / "results.json", {"format": FORMAT_VERSION, **results})
+    print(json.dumps(results))
+
+
+def refuse_launcher(command: str) -> None:
+    if (me := launched()) and me.world_size > 1:
+        raise InputError(f"{command} uses one device; run it once, without a launcher")
+
+
+def build_finetuner(saved: "SavedModel", config: FinetuneConfig) -> "Finetuner":
+    from codistill.distributed.runtime import configure_runtime
+    from codistill.distributed.teams import accelerator
+    from codistill.eval.finetune import Finetuner
+    from codistill.trainer.builders import OPTIMIZERS
+
+    configure_runtime(RuntimeConfig(), device := accelerator())
+    return Finetuner(saved, config, OPTIMIZERS[config.optimizer].factory, device)

@@ -1,0 +1,186 @@
+"""Fine-tuning an encoder on a task, on one device, and measuring the result."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, count, islice
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from codistill.checkpoint.loading import SavedModel
+from codistill.data.vocabulary import Vocabulary
+from codistill.eval.progress import Progress
+from codistill.eval.task_config import FinetuneConfig
+from codistill.eval.task_metrics import class_metrics, entity_metrics, score_metrics
+from codistill.eval.task_model import TaskModel, has_token_types
+from codistill.eval.task_rows import (
+    TokenRow,
+    encode_texts,
+    encode_words,
+    inference_batches,
+    longest_first,
+    pack,
+)
+from codistill.eval.tasks import Split, Task
+from codistill.optim.config import OptimizerConfig, PrecisionConfig
+from codistill.optim.optimizer import Optimizer, OptimizerFactory
+from codistill.optim.precision import LossScale, autocast, choose_precision
+from codistill.optim.schedule import Schedule
+from codistill.utils.errors import InputError
+from codistill.utils.seeds import derive_seed
+from codistill.utils.transfer import send
+
+_REPORTS = 10
+"""How often in a run the host waits for the device, to show the loss."""
+
+
+def vocabulary_of(saved: SavedModel) -> Vocabulary:
+    if saved.vocabulary is None:
+        raise InputError(f"{saved.origin} has no tokenizer; give its vocab.txt as --vocab_file")
+    return saved.vocabulary
+
+
+@dataclass(frozen=True)
+class Finetuner:
+    """A pretrained model with the settings for fine-tuning it. `saved` is never changed."""
+
+    saved: SavedModel
+    config: FinetuneConfig
+    optimizer: OptimizerFactory
+    device: torch.device
+
+    @property
+    def max_length(self) -> int:
+        return min(self.config.max_seq_length, self.saved.config.max_length)
+
+    @property
+    def precision(self) -> str:
+        return choose_precision(self.config.precision, self.device, self.saved.config.hidden_size)
+
+    def encode(self, task: Task, split: Split) -> list[TokenRow]:
+        vocabulary = vocabulary_of(self.saved)
+        if task.kind == "tagging":
+            return encode_words(split, vocabulary, self.max_length)
+        return encode_texts(split, vocabulary, self.max_length, has_token_types(self.saved.config))
+
+    def train(self, task: Task, seed: int, progress: Progress) -> TaskModel:
+        torch.manual_seed(derive_seed(seed, "finetune"))
+        model = TaskModel(self.saved, task).to(self.device)
+        rows = self.encode(task, task.train)
+        if task.kind == "regression":  # Standard scores suit one learning rate, whatever the scale.
+            scores = np.array(task.train.labels)
+            values = ((scores - scores.mean()) / scores.std()).tolist()
+        else:
+            ids = {name: at for at, name in enumerate(task.label_names)}
+            values = [ids[label] for label in task.train.each_label()]
+        targets = _take(values, [len(row.marked) or 1 for row in rows])
+        tokens = torch.tensor(sorted(set(chain.from_iterable(row.ids for row in rows))))
+        with model.only_tokens(send(tokens, self.device)):
+            self._fit(model, rows, targets, seed, progress)
+        if task.kind == "regression":
+            model.rescale(scores.std(), scores.mean())
+        return model.eval()
+
+    def _fit(
+        self,
+        model: TaskModel,
+        rows: Sequence[TokenRow],
+        targets: Sequence[list[Any]],
+        seed: int,
+        progress: Progress,
+    ) -> None:
+        config, precision, steps = self.config, self.precision, self.config.steps(len(rows))
+        peak = config.peak_lr(self.saved.config.hidden_size)
+        schedule = Schedule(peak, steps, config.warmup_proportion, power=1, continuous=True)
+        settings = OptimizerConfig(name=config.optimizer, weight_decay=config.weight_decay_rate)
+        optimizer = Optimizer(dict(model.named_parameters()), self.optimizer, settings)
+        scale = LossScale.from_config(PrecisionConfig(init_loss_scale=2.0**12), precision)
+        scale.to(self.device)
+        batches = islice(shuffled_batches(len(rows), config.train_batch_size, seed), steps)
+        about = f"{steps:,} steps at a peak rate of {peak:.2g}, in {precision} on {self.device}"
+        losses: list[Tensor] = []
+        with progress.bar(about, steps) as bar:
+            for step, chosen in enumerate(batches):
+                chosen = longest_first(rows, chosen)
+                batch = pack([rows[at] for at in chosen]).to(self.device)
+                wanted = send(torch.tensor([t for at in chosen for t in targets[at]]), self.device)
+                with autocast(self.device, precision):
+                    logits = model(batch)
+                if model.kind == "regression":
+                    loss = F.mse_loss(logits[:, 0], wanted)
+                else:
+                    loss = F.cross_entropy(logits, wanted)
+                (loss * scale.value).backward()
+                scale.update(~optimizer.step(schedule(step), scale.value).isfinite())
+                losses.append(loss.detach())
+                bar.update()
+                if len(losses) >= steps / _REPORTS or step + 1 == steps:
+                    if not math.isfinite(mean_loss := torch.stack(losses).mean().item()):
+                        raise self._diverged()
+                    progress.note(f"step {step + 1:,}/{steps:,}  loss {mean_loss:.3f}")
+                    losses.clear()
+
+    @torch.no_grad()
+    def predict(self, model: TaskModel, task: Task) -> list[Any]:
+        """A guess for each evaluation row, in the form of its label.
+
+        This runs in fp32, as the exported model does in transformers.
+        """
+        rows = self.encode(task, task.eval)
+        found: dict[int, Tensor] = {}
+        for chosen in inference_batches(rows):
+            logits = model(pack([rows[at] for at in chosen]).to(self.device)).cpu()
+            sizes = [len(rows[at].marked) or 1 for at in chosen]
+            found.update(zip(chosen, logits.split(sizes), strict=True))
+        logits = torch.cat([found[at] for at in range(len(rows))])
+        if not logits.isfinite().all():
+            raise self._diverged()
+        if task.kind == "regression":
+            return logits[:, 0].tolist()
+        guesses = [task.label_names[at] for at in logits.argmax(1).tolist()]
+        return (
+            _take(guesses, list(map(len, task.eval.texts))) if task.kind == "tagging" else guesses
+        )
+
+    def _diverged(self) -> InputError:
+        return InputError(
+            f"fine-tuning {self.saved.origin} gave values that are not finite; "
+            "lower --learning_rate, or use --precision fp32"
+        )
+
+
+def shuffled_batches(rows: int, size: int, seed: int) -> Iterator[list[int]]:
+    """Endless epochs, each a new permutation of all the rows.
+
+    Labelled files are often sorted by class, so pretraining's shuffle within blocks would not do.
+    """
+    for epoch in count():
+        order = np.random.PCG64(derive_seed(seed, epoch)).random_raw(rows).argsort().tolist()
+        yield from (order[start : start + size] for start in range(0, rows, size))
+
+
+def measure(task: Task, guesses: Sequence[Any]) -> dict[str, float]:
+    """The task's metrics, the usual one first."""
+    if task.kind == "regression":
+        return score_metrics(task.eval.labels, guesses)
+    if task.metric == "f1":
+        return entity_metrics(task.eval.labels, guesses)
+    flat = list(chain.from_iterable(guesses)) if task.kind == "tagging" else guesses
+    return class_metrics(list(task.eval.each_label()), flat)
+
+
+def baseline(task: Task) -> float:
+    """The usual metric for always guessing the training file's commonest label."""
+    guess = Counter(task.train.each_label()).most_common(1)[0][0]
+    guesses = [[guess] * len(row) if task.kind == "tagging" else guess for row in task.eval.texts]
+    return measure(task, guesses)[task.metric]
+
+
+def _take(values: Sequence[Any], sizes: Sequence[int]) -> list[list[Any]]:
+    remaining = iter(values)
+    return [list(islice(remaining, size)) for size in sizes]

@@ -1,0 +1,65 @@
+"""The options for reading a labelled task, and for fine-tuning on it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from codistill.optim.config import PrecisionName
+from codistill.utils.errors import InputError
+from codistill.utils.options import option
+
+TaskKind = Literal["classification", "regression", "tagging"]
+
+_USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 3, 30, 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskConfig:
+    """The task"""
+
+    train_file: Path = option("labelled rows, as CSV, TSV, JSON Lines, Parquet or CoNLL")
+    eval_file: Path = option("other labelled rows, on which the model is measured")
+    text_column: tuple[str, ...] = option("one column, or two for pairs (default: inferred)", ())
+    label_column: str | None = option("the column to predict (default: inferred)", None)
+    task_type: TaskKind | None = option("the kind of task (default: inferred)", None)
+    label_names: tuple[str, ...] = option("the names of the labels 0, 1, 2 and so on", ())
+    encoding: str | None = option("the files' encoding, such as cp1251 (default: detected)", None)
+
+    def __post_init__(self) -> None:
+        if len(self.text_column) > 2:
+            raise InputError("--text_column takes one column, or two for pairs")
+        if len(set(self.label_names)) < len(self.label_names):
+            raise InputError("--label_names gives a name twice")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneConfig:
+    """Fine-tuning"""
+
+    learning_rate: float | None = option(
+        "the peak learning rate (default: 3e-5 × (768 / width)², and at most 2e-3)", None, above=0
+    )
+    num_train_epochs: float | None = option(
+        f"the passes over the rows (default: {_USUAL_EPOCHS}, or up to {_MOST_EPOCHS} "
+        f"to reach {_FEWEST_STEPS} steps)",
+        None,
+        above=0,
+        most=1e6,
+    )
+    max_steps: int | None = option("shorten the schedule to this many updates", None, least=1)
+    train_batch_size: int = option("the rows in a batch", 32, least=1, most=1 << 20)
+    max_seq_length: int = option("the most tokens in a row, if the model allows", 512, least=8)
+    optimizer: Literal["adam", "lamb"] = option("adam is AdamW", "adam")
+    warmup_proportion: float = option("the share of the steps that warm up", 0.1, least=0, below=1)
+    weight_decay_rate: float = option("the weight decay; biases and norms get none", 0.01, least=0)
+    precision: PrecisionName = option("auto is bf16 where that is faster, else fp32", "auto")
+
+    def peak_lr(self, width: int) -> float:
+        return self.learning_rate or min(2e-3, 3e-5 * (768 / width) ** 2)
+
+    def steps(self, rows: int) -> int:
+        in_epoch = math.ceil(rows / self.train_batch_size)
+        usual = min(max(_USUAL_EPOCHS, math.ceil(_FEWEST_STEPS / in_epoch)), _MOST_EPOCHS)
+        steps = math.ceil(in_epoch * (self.num_train_epochs or usual))
+        return min(steps, self.max_steps or steps)
