@@ -8,30 +8,29 @@ import copy
 import torch
 import torch.nn.functional as F
 import transformers
+from families import inputs
 
 from codistill.checkpoint.names import to_transformers
 
 
 def transformers_model(config, weights):
-    values = config.to_json() | {"pad_token_id": 0}
+    values = {"pad_token_id": 0} | config.to_json()
     if config.model_type == "modernbert":
         values |= dict.fromkeys(["bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"])
     kind = getattr(transformers, config.architecture)
     model = kind(kind.config_class(**values))
     missing, unexpected = model.load_state_dict(to_transformers(weights, config), strict=False)
     assert not unexpected
-    assert all("decoder" in name for name in missing)  # They are tied.
+    assert set(missing) <= set(model.all_tied_weights_keys)
     return model.eval()
 
 
 def predict(model, rows):
     """`(logits, labels)` for each head."""
-    tokens, segments, lengths, labels, pairs = (torch.tensor(array).long() for array in rows)
-    real = (torch.arange(tokens.shape[1]) < lengths[:, None]).long()
-    masked = labels >= 0
-    if model.config.model_type == "modernbert":
-        return [(model(tokens, real).logits[masked], labels[masked])]
-    out = model(tokens, real, segments)
+    labels, pairs = (torch.tensor(array).long() for array in rows[3:])
+    masked, out = labels >= 0, model(**inputs(model, rows))
+    if "logits" in out:
+        return [(out.logits[masked], labels[masked])]
     return [(out.prediction_logits[masked], labels[masked]), (out.seq_relationship_logits, pairs)]
 
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from codistill.checkpoint.snapshot import MARKER, UNFINISHED, Snapshot, snapshot_folders
+from codistill.checkpoint.source import SOURCE_FILE
 from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.utils.errors import InputError, logger
 
@@ -12,6 +13,7 @@ _OUR_FILES = (
     "team.[0-9]*.model.safetensors",
     "team.[0-9]*.state.safetensors",
     *VOCABULARY_FILES,
+    SOURCE_FILE,
     ".*.partial",
     ".tmp??????",  # safetensors' own scratch files
     UNFINISHED,

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from codistill.checkpoint.huggingface import write_folder
 from codistill.checkpoint.loading import SavedModel
-from codistill.models.config import ModernConfig
+from codistill.data.vocabulary import Vocabulary
+from codistill.models.families import BertConfig, ModernConfig, RobertaConfig
 from codistill.utils.errors import InputError, logger
 from codistill.utils.host import exit_on_signal
 from codistill.utils.storage import STAGING, staged
@@ -22,18 +23,24 @@ def export(saved: SavedModel, folder: Path) -> None:
 
 def _write(saved: SavedModel, weights: dict[str, Tensor], folder: Path) -> None:
     config, vocabulary = saved.config, saved.vocabulary
-    modern = isinstance(config, ModernConfig)
-    token_ids: dict[str, int | None] = {
-        "pad_token_id": vocabulary.ids["[PAD]"] if vocabulary else 0
-    }
-    if modern:  # Left out, these default to ids of ModernBERT's own vocabulary.
-        for role, token in {"bos": "[CLS]", "cls": "[CLS]", "eos": "[SEP]", "sep": "[SEP]"}.items():
-            token_ids[f"{role}_token_id"] = vocabulary.ids[token] if vocabulary else None
-    write_folder(folder, config, weights, token_ids)
+    extra = _token_ids(config, vocabulary) | saved.source_files.other_keys(config)
+    write_folder(folder, config, weights, extra)
+    saved.source_files.export(folder)
 
     if vocabulary is None:
         logger.warning(
             f"{saved.origin} has no vocabulary; pass --vocab_file to export a tokenizer too"
         )
         return
-    vocabulary.export(folder, config.max_position_embeddings, token_types=not modern)
+    vocabulary.export(folder, config.max_length, token_types=bool(config.token_types))
+
+
+def _token_ids(config: BertConfig, vocabulary: Vocabulary | None) -> dict[str, int | None]:
+    """Left out, these would default to ids of the family's published vocabulary."""
+    roles = {"pad": "pad"}
+    if isinstance(config, RobertaConfig | ModernConfig) or not config.unpadded:
+        roles |= {"bos": "cls", "eos": "sep"}
+    if isinstance(config, ModernConfig):
+        roles |= {"cls": "cls", "sep": "sep"}
+    ids = vocabulary.special_ids if vocabulary else {"pad": 0}
+    return {f"{key}_token_id": ids.get(role) for key, role in roles.items()}

@@ -16,7 +16,6 @@ from codistill.utils.errors import InputError, abridged
 from codistill.utils.files import read_json
 from codistill.utils.storage import atomic, safetensors_path, write_json
 
-_HEADS = ("mlm.", "nsp.", "pooler.")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -27,10 +26,13 @@ def match_weights(
 
     Only heads may be lacking: a gap in the encoder, or a wrong shape, is an error.
     """
-    expected = build_meta_model(config).state_dict()
+    model = build_meta_model(config)
+    expected = model.state_dict()
     weights = dict(weights)
     words, decoder = weights.get("words.weight"), weights.get("mlm.decoder.weight")
-    if words is not None and decoder is None and not config.tie_word_embeddings:
+    if words is None and decoder is not None and config.tie_word_embeddings:
+        weights["words.weight"] = weights.pop("mlm.decoder.weight")  # Either name may be kept.
+    elif words is not None and decoder is None and not config.tie_word_embeddings:
         weights["mlm.decoder.weight"] = words
     elif words is not None and decoder is not None and config.tie_word_embeddings:
         del weights["mlm.decoder.weight"]
@@ -46,7 +48,7 @@ def match_weights(
                 f"{list(expected[name].shape)}; use the config that it was trained with"
             )
     missing = [name for name in expected if name not in weights]
-    if gaps := [name for name in missing if not name.startswith(_HEADS)]:
+    if gaps := [name for name in missing if not model.head_of(name)]:
         raise InputError(
             f"{origin} does not fit the config: it lacks {abridged(gaps)}; "
             "use the config that it was trained with"
@@ -66,7 +68,10 @@ def read_folder(folder: Path) -> tuple[BertConfig, dict[str, Tensor]]:
             files = sorted(set(map(str, parts.values())))
         if (folder / files[0]).exists():
             weights = {k: v for file in files for k, v in _read_tensors(folder / file).items()}
-            return config, from_transformers(weights, config)
+            try:
+                return config, from_transformers(weights, config)
+            except InputError as error:
+                raise InputError(f"{folder} does not fit its config: {error}") from None
     raise InputError(f"{folder} holds no weights: expected {' or '.join(_WEIGHT_FILES)}")
 
 
@@ -85,7 +90,7 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
 def write_folder(
     folder: Path, config: BertConfig, weights: Mapping[str, Tensor], extra: Mapping[str, Any]
 ) -> None:
-    """Write what transformers' `from_pretrained` reads. `extra` is added to the config."""
+    """Write what transformers' `from_pretrained` reads. `extra` has further keys for the config."""
     with atomic(folder / _WEIGHT_FILES[0]) as scratch:
         save_file(to_transformers(weights, config), scratch, metadata={"format": "pt"})
-    write_json(folder / "config.json", {**config.to_json(), **extra})
+    write_json(folder / "config.json", {**extra, **config.to_json()})

@@ -1,7 +1,7 @@
 """Opening a trained model, wherever it is kept."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,9 +9,10 @@ from torch import Tensor
 from codistill.checkpoint.huggingface import match_weights, read_folder
 from codistill.checkpoint.search import candidates, newest_whole
 from codistill.checkpoint.snapshot import Snapshot
+from codistill.checkpoint.source import SourceFiles
 from codistill.data.vocabulary import Vocabulary, find_vocabulary
 from codistill.models.base import Bert
-from codistill.models.build import build_meta_model
+from codistill.models.build import build_empty_model
 from codistill.models.config import BertConfig
 from codistill.utils.errors import InputError, abridged, logger
 from codistill.utils.hub import locate
@@ -23,6 +24,7 @@ class SavedModel:
     config: BertConfig
     weights: dict[str, Tensor]
     vocabulary: Vocabulary | None
+    source_files: SourceFiles = field(default_factory=SourceFiles)
 
     def fitted(self, config: BertConfig, report: Callable[[str], None]) -> dict[str, Tensor]:
         """The weights that `config`'s model takes. What is absent or left over is reported."""
@@ -33,18 +35,26 @@ class SavedModel:
             report(f"{self.origin} holds weights that are not used: {abridged(unexpected, 8)}")
         return weights
 
-    def model(self) -> Bert:
-        """The model for inference, without any head that was not saved."""
+    def model(self, needs_head: bool = True) -> Bert:
+        """The model for inference, without any head that was not saved.
+
+        Unless it `needs_head`, it may be a bare encoder, whose `heads` are empty.
+        """
+        reports: list[str] = []
+        weights = self.fitted(self.config, reports.append)
+        with torch.random.fork_rng(devices=[]):
+            model = build_empty_model(self.config)
         # Copied, because a mapped file that someone rewrites would change or kill the job.
-        fitted = self.fitted(self.config, logger.warning)
-        weights = {name: t.to(torch.float32, copy=True) for name, t in fitted.items()}
-        model = build_meta_model(self.config)
-        missing = model.load_state_dict(weights, strict=False, assign=True).missing_keys
-        if any(name.startswith("mlm.") for name in missing):
-            raise InputError(f"{self.origin} has no masked-LM head, so it predicts nothing")
-        if missing:
-            model.heads = ("mlm",)
-            model.pooler = model.nsp = None
+        missing = model.load_state_dict(weights, strict=False).missing_keys
+        lacking = {model.head_of(name) for name in missing}
+        if "mlm" in lacking and needs_head:
+            raise InputError(
+                f"{self.origin} has no masked-LM head, so it predicts nothing; {reports[0]}"
+            )
+        for head in [head for head in model.heads if lacking & {head, "mlm"}]:
+            model.remove_head(head)
+        for report in reports if model.heads else ():
+            logger.warning(report)
         return model.eval()
 
 
@@ -58,7 +68,9 @@ def open_model(
     path = locate(source)
     folders = candidates(path, step)
     if not folders and (path / "config.json").exists():
-        return SavedModel(source, *read_folder(path), find_vocabulary(path))
+        return SavedModel(
+            source, *read_folder(path), find_vocabulary(path), SourceFiles.of_model(path)
+        )
 
     def saved_team(snapshot: Snapshot) -> int:
         if team == snapshot.settings.get("team_index"):
@@ -80,4 +92,5 @@ def open_model(
         snapshot.config(saved_team(snapshot)),
         snapshot.read(saved_team(snapshot), "model"),
         find_vocabulary(snapshot.folder),
+        SourceFiles.read(snapshot.folder),
     )

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from codistill.models.build import build_meta_model
-from codistill.models.config import BertConfig
+from codistill.models.fallback import from_checkpoint, to_checkpoint
+from codistill.models.fallback_config import FallbackConfig
+from codistill.models.families import (
+    BertConfig,
+    ClassicConfig,
+    DistilBertConfig,
+    ModernConfig,
+    RobertaConfig,
+)
 
 # Ours to theirs, for the model and for one layer. Where several of ours share one of theirs,
 # they are stacked in the model's own order.
@@ -32,6 +40,30 @@ _CLASSIC = {
     "mlm.decoder": "cls.predictions.decoder",
     "nsp": "cls.seq_relationship",
 }
+_ROBERTA = {ours: theirs.replace("bert.", "roberta.") for ours, theirs in _CLASSIC.items()} | {
+    "mlm": "lm_head",
+    "mlm.dense": "lm_head.dense",
+    "mlm.norm": "lm_head.layer_norm",
+    "mlm.decoder": "lm_head.decoder",
+}
+_DISTILBERT = {
+    "words": "distilbert.embeddings.word_embeddings",
+    "positions": "distilbert.embeddings.position_embeddings",
+    "embedding_norm": "distilbert.embeddings.LayerNorm",
+    "layers": "distilbert.transformer.layer",
+    "attention.query": "attention.q_lin",
+    "attention.key": "attention.k_lin",
+    "attention.value": "attention.v_lin",
+    "attention.out": "attention.out_lin",
+    "attention_norm": "sa_layer_norm",
+    "up": "ffn.lin1",
+    "down": "ffn.lin2",
+    "mlp_norm": "output_layer_norm",
+    "mlm": "vocab_projector",
+    "mlm.dense": "vocab_transform",
+    "mlm.norm": "vocab_layer_norm",
+    "mlm.decoder": "vocab_projector",
+}
 _MODERN = {
     "words": "model.embeddings.tok_embeddings",
     "embedding_norm": "model.embeddings.norm",
@@ -51,13 +83,24 @@ _MODERN = {
     "mlm.norm": "head.norm",
     "mlm.decoder": "decoder",
 }
-_TABLES = {"bert": _CLASSIC, "modernbert": _MODERN}
-_BIAS, _BIAS_TWIN = "cls.predictions.bias", "cls.predictions.decoder.bias"
+_TABLES: dict[type, dict[str, str]] = {
+    ClassicConfig: _CLASSIC,
+    RobertaConfig: _ROBERTA,
+    DistilBertConfig: _DISTILBERT,
+    ModernConfig: _MODERN,
+}
+# What DDP, torch.compile, FSDP and activation checkpointing add to the names of what they wrap.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
+
+
+def _table(config: BertConfig) -> dict[str, str]:
+    """A family has the names of the nearest one from which it derives."""
+    return next(_TABLES[kind] for kind in type(config).__mro__ if kind in _TABLES)
 
 
 def _sources(config: BertConfig) -> dict[str, list[str]]:
     """For each of transformers' tensors, the names of ours that make it up."""
-    table = _TABLES[config.model_type]
+    table = _table(config)
     sources: dict[str, list[str]] = {}
     for name in build_meta_model(config).state_dict():
         module, leaf = name.rsplit(".", 1)
@@ -70,20 +113,25 @@ def _sources(config: BertConfig) -> dict[str, list[str]]:
 
 
 def to_transformers(weights: Mapping[str, Tensor], config: BertConfig) -> dict[str, Tensor]:
+    if isinstance(config, FallbackConfig):
+        return to_checkpoint(weights)
     converted = {
         theirs: torch.cat([weights[name] for name in ours])
         for theirs, ours in _sources(config).items()
         if ours[0] in weights
     }
-    if _BIAS in converted and not config.tie_word_embeddings:
-        converted[_BIAS_TWIN] = converted[_BIAS].clone()  # Untied, transformers keeps two.
+    if "mlm.bias" in weights and not config.tie_word_embeddings:  # transformers may then keep two.
+        converted[f"{_table(config)['mlm.decoder']}.bias"] = weights["mlm.bias"].clone()
     return converted
 
 
 def from_transformers(weights: Mapping[str, Tensor], config: BertConfig) -> dict[str, Tensor]:
     """Rename what `config`'s model has a place for. Anything else keeps its own name."""
-    table, sources = _TABLES[config.model_type], _sources(config)
-    encoder = table["layers"].split(".")[0]
+    weights = {_WRAPPERS.sub("", name): tensor for name, tensor in weights.items()}
+    if isinstance(config, FallbackConfig):
+        return from_checkpoint(weights, config)
+    table, sources = _table(config), _sources(config)
+    encoder, decoder_bias = table["layers"].split(".")[0], f"{table['mlm.decoder']}.bias"
     converted: dict[str, Tensor] = {}
     for name, tensor in weights.items():
         name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
@@ -93,8 +141,8 @@ def from_transformers(weights: Mapping[str, Tensor], config: BertConfig) -> dict
             converted.update(zip(sources[name], tensor.chunk(len(sources[name])), strict=True))
         elif name == f"{table['mlm.decoder']}.weight":
             converted["mlm.decoder.weight"] = tensor
-        elif name != _BIAS_TWIN and not name.endswith(".position_ids"):
+        elif name != decoder_bias and not name.endswith((".position_ids", ".token_type_ids")):
             converted[name] = tensor
-    if _BIAS_TWIN in weights:  # The one that transformers computes with.
-        converted["mlm.bias"] = weights[_BIAS_TWIN]
+    if decoder_bias in weights:  # Of two, the one that transformers computes with.
+        converted["mlm.bias"] = weights[decoder_bias]
     return converted

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Self
 from torch import Tensor
 
 from codistill.checkpoint.huggingface import read_safetensors
+from codistill.checkpoint.source import SOURCE_FILE
 from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.models.config import BertConfig, parse_config
 from codistill.utils.errors import InputError
@@ -113,7 +114,7 @@ class Snapshot:
 
     def needed_files(self, teams: Iterable[int], kinds: Iterable[Kind] = KINDS) -> list[str]:
         parts = [part_name(team, kind) for team in sorted(set(teams)) for kind in kinds]
-        return parts + [name for name in VOCABULARY_FILES if name in self.files]
+        return parts + [name for name in (*VOCABULARY_FILES, SOURCE_FILE) if name in self.files]
 
     def fault(self, name: str) -> str | None:
         """What is wrong with one of the files, if anything."""

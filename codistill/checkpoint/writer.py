@@ -25,6 +25,7 @@ from codistill.checkpoint.snapshot import (
     part_name,
     snapshot_folder,
 )
+from codistill.checkpoint.source import SOURCE_FILE, SourceFiles
 from codistill.data.vocabulary import VOCABULARY_FILES, Vocabulary
 from codistill.distributed.dtensor import whole
 from codistill.metrics.jsonl import metrics_path
@@ -49,10 +50,12 @@ class SnapshotWriter:
         job_teams: range,
         team: int,
         store: Store,
+        source_files: SourceFiles | None = None,
     ) -> None:
         """`team` counts within the job."""
         self.run, self.keep, self.record = config.output_dir, config.keep, record
         self.vocabulary, self.job_teams, self.team, self.store = vocabulary, job_teams, team, store
+        self.source_files = source_files
         self._buffers: dict[tuple[Kind, str], Tensor] = {}
         self._thread = ThreadPoolExecutor(1, "snapshot")
         self._pending: Future[None] | None = None
@@ -128,6 +131,9 @@ class SnapshotWriter:
         if vocabulary := self.vocabulary:
             vocabulary.write(folder)
             files |= {name: describe_file(folder / name) for name in VOCABULARY_FILES}
+        if self.source_files:
+            self.source_files.write(folder)
+            files[SOURCE_FILE] = describe_file(folder / SOURCE_FILE)
         sync(folder.parent)
         Snapshot(folder, state, *self.record, files).commit()
         last_finite_step = state.step - max(skipped for _, skipped in receipts)

@@ -108,7 +108,7 @@ def flash_attend(qkv: Tensor, batch: Batch, dropout: float, window: int | None) 
 def padded_attend(qkv: Tensor, batch: Batch, dropout: float, window: int | None) -> Tensor:
     """Where flash cannot run, padding costs a GPU less than a launch for each length would."""
     shape = batch.sequences, batch.max_length
-    slots = ((batch.positions == 0).cumsum(0) - 1) * batch.max_length + batch.positions
+    slots = batch.slots
     padded = qkv.new_zeros((shape[0] * shape[1], *qkv.shape[1:])).index_copy(0, slots, qkv)
     query, key, value = padded.unflatten(0, shape).permute(2, 0, 3, 1, 4)
     places = torch.arange(batch.max_length, device=qkv.device)

@@ -1,4 +1,4 @@
-"""What the two encoders share: the stack of layers and the masked-LM head."""
+"""What the encoders share: the stack of layers and the masked-LM head."""
 
 from typing import Any
 
@@ -54,11 +54,13 @@ class Bert(nn.Module):
     """An encoder with its pretraining heads.
 
     Calling it on a `Batch` gives logits by head: "mlm", a row for each masked token, and
-    "nsp", a row for each sequence, if the model has that head.
+    "nsp", a row for each sequence, if the model has that head. With `states` it also gives
+    "states", the encoder's last hidden state for every token.
     """
 
     heads: tuple[str, ...]
     layers: nn.ModuleList
+    words: nn.Embedding
     mlm: MaskedLMHead
 
     def __init__(self, config: BertConfig) -> None:
@@ -66,14 +68,15 @@ class Bert(nn.Module):
         self.config = config
         self.checkpoint_activations = False
         self.vocab_embedding = VocabEmbedding()
-        self.words = nn.Embedding(config.vocab_size, config.hidden_size)
 
-    def forward(self, batch: Batch) -> dict[str, Logits]:
+    def forward(self, batch: Batch, states: bool = False) -> dict[str, Logits]:
         # An alias from before the embedding passes its gradient on after the embedding's. Only
         # in that order does autograd add a sparse and a dense one without copying the table.
         weight, bias = self.decoder[0][...], self.decoder[1]
-        x = self.encode(self.embed(batch), batch, range(len(self.layers)))
-        outputs: dict[str, Any] = self.summarise(x, batch)
+        wanted = batch.at_all_tokens() if states else batch
+        x = self.encode(self.embed(batch), wanted, range(len(self.layers)))
+        outputs: dict[str, Any] = {"states": self.normalise(x)} if states else {}
+        outputs |= self.summarise(x.index_select(0, batch.outputs) if states else x, batch)
         return outputs | {"mlm": self.vocab_embedding.project(outputs["mlm"], weight, bias)}
 
     def final_states(self, batch: Batch) -> Tensor:
@@ -114,6 +117,15 @@ class Bert(nn.Module):
         """Fill the matrix called `name` with its starting values."""
         raise NotImplementedError
 
+    def head_of(self, name: str) -> str | None:
+        """The head to which the weight called `name` belongs, or None for the encoder's."""
+        return {"mlm": "mlm", "nsp": "nsp", "pooler": "nsp"}.get(name.partition(".")[0])
+
+    def remove_head(self, head: str) -> None:
+        self.heads = tuple(each for each in self.heads if each != head)
+        for name in [name for name, _ in self.named_children() if self.head_of(name) == head]:
+            setattr(self, name, None)
+
     @property
     def decoder(self) -> tuple[Tensor, Tensor | None]:
         """Its weight and bias."""
@@ -126,7 +138,8 @@ class Bert(nn.Module):
 
     def use_vocab_embedding(self, vocab_embedding: VocabEmbedding) -> None:
         self.vocab_embedding = vocab_embedding
-        owners = (self.words, "weight"), (self.mlm.decoder, "weight"), (self.mlm, "bias")
+        decoder = self.mlm and self.mlm.decoder
+        owners = (self.words, "weight"), (decoder, "weight"), (self.mlm, "bias")
         for module, name in owners:
             if (table := getattr(module, name, None)) is not None:
                 setattr(

@@ -77,6 +77,16 @@ class Batch:
         """The right answers, under the names of the model's heads."""
         return {"mlm": self.masked_lm_ids, "nsp": self.next_sentence_labels}
 
+    def at_all_tokens(self) -> Self:
+        """The same batch, with every token among its `outputs`."""
+        every = torch.arange(len(self.input_ids), device=self.input_ids.device)
+        return dataclasses.replace(self, outputs=every)
+
+    @property
+    def slots(self) -> Tensor:
+        """Each token's place in a flattened `[sequences, max_length]`."""
+        return ((self.positions == 0).cumsum(0) - 1) * self.max_length + self.positions
+
     def to(self, device: torch.device) -> Self:
         tensors = {k: v for k, v in vars(self).items() if isinstance(v, Tensor)}
         moved: dict = {name: send(tensor, device) for name, tensor in tensors.items()}

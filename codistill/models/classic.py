@@ -1,4 +1,4 @@
-"""BERT as published: post-norm, learnt positions, and a next-sentence head."""
+"""BERT and its close relatives: post-norm, learnt positions, and perhaps a next-sentence head."""
 
 from torch import Tensor, nn
 
@@ -6,8 +6,8 @@ from codistill.models.activations import ACTIVATIONS
 from codistill.models.attention import SelfAttention
 from codistill.models.base import Bert, MaskedLMHead
 from codistill.models.batch import Batch
-from codistill.models.config import ClassicConfig
 from codistill.models.dropout import dropout
+from codistill.models.families import ClassicConfig
 from codistill.models.layer import Layer
 from codistill.utils.cpu_matmul import Linear
 
@@ -26,13 +26,14 @@ class ClassicLayer(Layer):
         self.down = Linear(config.intermediate_size, config.hidden_size)
         self.mlp_norm = _norm(config)
         self.dropout = config.hidden_dropout_prob
+        self.attention_output_dropout = self.dropout if config.drops_attention_output else 0.0
 
     def before_attention(self, x: Tensor, *extra: Tensor) -> Tensor:
         return self.attention.project(x)
 
     def after_attention(self, x: Tensor, context: Tensor) -> Tensor:
         update = self.attention.out(context)
-        x = self.attention_norm(x + dropout(update, self.dropout, self.training))
+        x = self.attention_norm(x + dropout(update, self.attention_output_dropout, self.training))
         update = self.down(self.activation(self.up(x)))
         return self.mlp_norm(x + dropout(update, self.dropout, self.training))
 
@@ -43,21 +44,29 @@ class ClassicBert(Bert):
     def __init__(self, config: ClassicConfig) -> None:
         super().__init__(config)
         width = config.hidden_size
+        self.words = nn.Embedding(config.vocab_size, width)
         self.positions = nn.Embedding(config.max_position_embeddings, width)
-        self.segments = nn.Embedding(config.type_vocab_size, width)
+        types = config.type_vocab_size
+        self.segments = nn.Embedding(types, width) if types else None
         self.embedding_norm = _norm(config)
         self.layers = nn.ModuleList(ClassicLayer(config) for _ in range(config.num_hidden_layers))
         self.heads = ("mlm", "nsp") if config.next_sentence_head else ("mlm",)
         self.pooler = Linear(width, width) if config.next_sentence_head else None
-        self.mlm = MaskedLMHead(config, config.hidden_act, _norm(config))
+        self.mlm = MaskedLMHead(config, config.head_activation or config.hidden_act, _norm(config))
         self.nsp = Linear(width, 2) if config.next_sentence_head else None
 
     def initial_(self, name: str, weight: Tensor) -> None:
         nn.init.normal_(weight, std=self.config.initializer_range)
 
     def embed(self, batch: Batch) -> Tensor:
-        x = self.embed_words(batch) + self.segments(batch.segment_ids)
-        x = self.embedding_norm(x + self.positions(batch.positions))
+        x = self.embed_words(batch)
+        if self.segments:  # A table of one row applies to every segment.
+            x = x + (
+                self.segments(batch.segment_ids)
+                if self.config.token_types
+                else self.segments.weight
+            )
+        x = self.embedding_norm(x + self.positions(batch.positions + self.config.first_position))
         return dropout(x, self.config.hidden_dropout_prob, self.training)
 
     def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:

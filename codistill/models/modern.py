@@ -8,8 +8,8 @@ from codistill.models.activations import ACTIVATIONS
 from codistill.models.attention import SelfAttention
 from codistill.models.base import Bert, MaskedLMHead
 from codistill.models.batch import Batch
-from codistill.models.config import ModernConfig
 from codistill.models.dropout import dropout
+from codistill.models.families import ModernConfig
 from codistill.models.layer import Layer
 from codistill.models.rotary import rotations
 from codistill.utils.cpu_matmul import Linear
@@ -58,6 +58,7 @@ class ModernBert(Bert):
 
     def __init__(self, config: ModernConfig) -> None:
         super().__init__(config)
+        self.words = nn.Embedding(config.vocab_size, config.hidden_size)
         self.embedding_norm = _norm(config)
         self.layers = nn.ModuleList(ModernLayer(config, n) for n in range(config.num_hidden_layers))
         self.final_norm = _norm(config)
@@ -96,4 +97,4 @@ class ModernBert(Bert):
         return self.final_norm(x)
 
     def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return {"mlm": self.mlm(self.final_norm(x[batch.sequences :]))}
+        return {"mlm": self.mlm(self.normalise(x[batch.sequences :]))}

@@ -47,7 +47,8 @@ class Trainer(ExitStack):
         if teams.team_rank == 0:
             self.sinks = build_sinks(config, self.team, self.state, device)
             saved = config.checkpoint, spec.record, spec.models.vocabulary, config.job_teams
-            self.writer = SnapshotWriter(*saved, teams.team, watchdog.new_store())
+            store, source_files = watchdog.new_store(), spec.models.source_files
+            self.writer = SnapshotWriter(*saved, teams.team, store, source_files)
 
     def train(self) -> TrainState:
         """Run to the end of the phase, or to the step agreed after a signal, and save there."""

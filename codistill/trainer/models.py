@@ -13,6 +13,7 @@ from codistill.checkpoint.huggingface import match_weights
 from codistill.checkpoint.loading import SavedModel
 from codistill.checkpoint.resume import ResumePoint
 from codistill.checkpoint.snapshot import config_setting
+from codistill.checkpoint.source import SourceFiles
 from codistill.compat.loading import LegacyHints
 from codistill.compat.resume import initial_moments
 from codistill.config import TrainConfig
@@ -34,6 +35,7 @@ class TeamModels:
     configs: list[BertConfig]
     """For every team, in this job or not."""
     vocabulary: Vocabulary | None
+    source_files: SourceFiles = dataclasses.field(default_factory=SourceFiles)
 
     @classmethod
     def choose(
@@ -65,7 +67,7 @@ class TeamModels:
                 f"the model's vocab_size is {configs[0].vocab_size} but the vocabulary has only "
                 f"{len(vocabulary)} tokens; leave vocab_size out of the config to match it"
             )
-        return cls(configs, vocabulary)
+        return cls(configs, vocabulary, _source_files(resume, initial))
 
     @property
     def vocab_size(self) -> int:
@@ -138,6 +140,12 @@ def _initial(config: TrainConfig, team: int) -> SavedModel | None:
     return None
 
 
+def _source_files(resume: ResumePoint, initial: list[SavedModel | None]) -> SourceFiles:
+    if resume.snapshot:
+        return SourceFiles.read(resume.snapshot.folder)
+    return initial[0].source_files if initial[0] else SourceFiles()
+
+
 def _layers_of(teacher: SavedModel, listed: str) -> SavedModel:
     """The teacher with only these layers, in this order."""
     depth, words = teacher.config.num_hidden_layers, [word.strip() for word in listed.split(",")]
@@ -149,9 +157,12 @@ def _layers_of(teacher: SavedModel, listed: str) -> SavedModel:
         source = re.sub(r"(?<=^layers\.)\d+", lambda layer: words[int(layer[0])], name)
         if source in teacher.weights:
             weights[name] = teacher.weights[source]
-        elif source != name:  # The modern encoder's layer 0 has no norm before its attention.
+        elif name.startswith(
+            "layers."
+        ):  # The modern encoder's layer 0 has no norm before its attention.
             weights[name] = torch.full(blank.shape, float(name.endswith("weight")))
-    return SavedModel(f"layers {listed} of {teacher.origin}", shallow, weights, teacher.vocabulary)
+    origin = f"layers {listed} of {teacher.origin}"
+    return dataclasses.replace(teacher, origin=origin, config=shallow, weights=weights)
 
 
 def _vocabulary(

@@ -12,6 +12,9 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
 )
 _ABOUT = ("config.json", *TOKENIZER_FILES)
+SENTENCE_FILES = ("modules.json", "sentence_*_config.json", "config_sentence_transformers.json")
+"""What sentence-transformers adds to a model's folder, besides a subfolder for each module."""
+_MODULES = (*SENTENCE_FILES, "[0-9]*_*/*")
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 
 
@@ -29,7 +32,8 @@ def locate(source: str, weights: bool = True) -> Path:
         ) from None
     try:
         for pattern in _WEIGHTS if weights else _ABOUT[:1]:
-            folder = Path(snapshot_download(source, allow_patterns=[*_ABOUT, pattern]))
+            wanted = [*_ABOUT, *_MODULES * weights, pattern]
+            folder = Path(snapshot_download(source, allow_patterns=wanted))
             if any(folder.glob(pattern)):
                 break
     except Exception as error:  # The hub's errors have no common base.

@@ -277,9 +277,8 @@ def command_surface(command):
 
 
 def record_surface(checkout):
-    from signatures import public_api
-
     from codistill.commands import COMMANDS
+    from signatures import public_api
 
     scripts = [
         *checkout.glob("launch/*"),

@@ -9,10 +9,9 @@ import torch.nn.functional as F
 import transformers
 from conftest import CONFIGS
 from harness import ROOT
+from matching import assert_matches_transformers
 from samples import assert_near, backward, padded_rows
 
-from codistill.checkpoint.loading import open_model
-from codistill.checkpoint.names import to_transformers
 from codistill.losses import dense
 from codistill.models import attention, layer
 from codistill.models.batch import Batch
@@ -21,20 +20,6 @@ from codistill.models.config import parse_config, read_config
 from codistill.models.dropout import dropout, keep_mask
 from codistill.utils import cpu_matmul as products
 from codistill.utils.errors import InputError
-
-
-def assert_matches_transformers(ours, theirs, rows, gradient_error=2e-4):
-    outputs, loss = backward(ours, Batch.pack(*rows))
-    heads = reference.predict(theirs, rows)
-    expected = sum(F.cross_entropy(logits, labels) for logits, labels in heads)
-    expected.backward()
-    torch.testing.assert_close(loss, expected, rtol=1e-5, atol=0)
-    for (name, logits), (their_logits, _) in zip(outputs.items(), heads, strict=True):
-        assert_near(dense(logits), their_logits, name)
-    gradients = to_transformers({n: p.grad for n, p in ours.named_parameters()}, ours.config)
-    for name, parameter in theirs.named_parameters():
-        if parameter.grad is not None:
-            assert_near(gradients[name], parameter.grad, name, gradient_error)
 
 
 @pytest.mark.parametrize(
@@ -56,21 +41,6 @@ def test_small_models_match_transformers(values):
         parameter.data += 0.2 * torch.randn_like(parameter)
     theirs = reference.transformers_model(ours.config, ours.state_dict())
     assert_matches_transformers(ours, theirs, padded_rows(101))
-
-
-@pytest.mark.parametrize(
-    ("name", "lengths", "error"),
-    [
-        ("google-bert/bert-base-uncased", (40, 33, 9), 2e-4),
-        # A change in the last bit of its norms moves transformers' own gradients by up to 1.2e-3.
-        ("answerdotai/ModernBERT-base", (90, 21), 5e-3),
-    ],
-)
-def test_published_models_match_transformers(hub, name, lengths, error):
-    folder = hub(name)
-    ours = open_model(name).model()
-    theirs = getattr(transformers, ours.config.architecture).from_pretrained(folder).eval()
-    assert_matches_transformers(ours, theirs, padded_rows(ours.config.vocab_size, lengths), error)
 
 
 @pytest.mark.parametrize("kind", ["classic", "modern"])
@@ -229,7 +199,12 @@ def test_a_modern_config_survives_transformers_own_spelling():
         ({"hidden_dropout_prob": 1}, "less than 1"),
         ({"num_hidden_layers": 1e9}, "num_hidden_layers must be at most 1,024"),
         ({"hidden_act": "gleu"}, "one of gelu"),
-        ({"model_type": "gpt2"}, "'bert' or 'modernbert'"),
+        ({"model_type": "gpt2"}, "'gpt2' is not a masked language model"),
+        ({"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "never run"),
+        ({"model_type": "mpnet", "hidden_size": 100}, "transformers cannot build a MPNet"),
+        ({"model_type": "mpnet", "num_hidden_layers": 10**9}, "must be at most 1,024"),
+        ({"model_type": "distilbert", "dim": "wide"}, "dim must be a positive whole number"),
+        ({"model_type": "roberta", "pad_token_id": 600}, "leaves none"),
         ({"position_embedding_type": "relative_key"}, "not supported"),
         ({"n_embd": 768}, "none of a model config's keys"),
     ],

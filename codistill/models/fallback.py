@@ -1,0 +1,122 @@
+"""Any other masked language model, run by transformers itself on padded rows."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from codistill.losses import Logits
+from codistill.models.base import Bert, VocabEmbedding
+from codistill.models.batch import Batch
+from codistill.models.fallback_config import FallbackConfig, quiet_transformers
+from codistill.utils.errors import InputError, abridged
+
+_PREFIX = "network."
+
+
+class FallbackBert(Bert):
+    """Its logits are whole tensors, and it has no layers that we could shard or compile."""
+
+    config: FallbackConfig
+    heads = ("mlm",)
+
+    def __init__(self, config: FallbackConfig) -> None:
+        super().__init__(config)
+        self.layers = nn.ModuleList()
+        with quiet_transformers():
+            self.network = config.network_class(config.network_config())
+        self._aliases = _aliases(self)
+        self.register_state_dict_post_hook(_drop_aliases)
+        self.register_load_state_dict_post_hook(_excuse_aliases)
+
+    def forward(self, batch: Batch, states: bool = False) -> dict[str, Logits]:
+        outputs: dict[str, Logits] = {}
+
+        def keep_outputs(encoder: nn.Module, arguments: Any, result: Any) -> None:
+            """A head treats each token alone, so it is spared those that no loss reads."""
+            x = _unpadded(result.last_hidden_state, batch)
+            outputs.update({"states": x} if states else {})
+            result.last_hidden_state = x.index_select(0, batch.outputs)[None]
+
+        if self.checkpoint_activations and not self.network.is_gradient_checkpointing:
+            self.network.gradient_checkpointing_enable({"use_reentrant": False})
+        with self.network.base_model.register_forward_hook(keep_outputs):
+            logits = self.network(**self._padded(batch)).logits
+        return outputs | {"mlm": logits[0, batch.sequences :]}
+
+    def final_states(self, batch: Batch) -> Tensor:
+        x = self.network.base_model(**self._padded(batch)).last_hidden_state
+        return _unpadded(x, batch).index_select(0, batch.outputs)
+
+    def _padded(self, batch: Batch) -> dict[str, Any]:
+        slots, shape = batch.slots, (batch.sequences, batch.max_length)
+
+        def padded(values: Tensor, filler: int = 0) -> Tensor:
+            blank = values.new_full((shape[0] * shape[1],), filler)
+            return blank.index_copy(0, slots, values).view(shape)
+
+        pad = getattr(self.network.config, "pad_token_id", None) or 0
+        inputs = {
+            "input_ids": padded(batch.input_ids, pad),
+            "attention_mask": padded(torch.ones_like(batch.input_ids)),
+        }
+        if self.config.token_types:
+            inputs["token_type_ids"] = padded(batch.segment_ids)
+        taken = inspect.signature(self.network.forward).parameters
+        return {name: inputs[name] for name in inputs if name in taken} | {"return_dict": True}
+
+    def head_of(self, name: str) -> str | None:
+        if ".pooler." in name:  # Some encoders build one, though a masked LM never reads it.
+            return "nsp"
+        return None if name.startswith(f"{_PREFIX}{self.network.base_model_prefix}.") else "mlm"
+
+    def remove_head(self, head: str) -> None:
+        self.heads, encoder = (), self.network.base_model
+        for name in [name for name, part in self.network.named_children() if part is not encoder]:
+            setattr(self.network, name, None)
+
+    def use_vocab_embedding(self, vocab_embedding: VocabEmbedding) -> None:
+        """Its tables stay whole."""
+
+
+def from_checkpoint(weights: Mapping[str, Tensor], config: FallbackConfig) -> dict[str, Tensor]:
+    """Name the weights as `FallbackBert` does. transformers knows each model's older names."""
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):
+        network, found = config.network_class.from_pretrained(
+            None,
+            config=config.network_config(),
+            state_dict=dict(weights),
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    if misfits := sorted(name for name, *_ in found["mismatched_keys"]):
+        raise InputError(f"{abridged(misfits)} should have another shape")
+    absent = {*found["missing_keys"], *_aliases(network)}
+    ours = {_PREFIX + k: v for k, v in network.state_dict().items() if k not in absent}
+    return ours | {name: weights[name] for name in found["unexpected_keys"] if name in weights}
+
+
+def to_checkpoint(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(_PREFIX): tensor.contiguous() for name, tensor in weights.items()}
+
+
+def _unpadded(x: Tensor, batch: Batch) -> Tensor:
+    return x[:, : batch.max_length].flatten(0, 1).index_select(0, batch.slots)
+
+
+def _aliases(model: nn.Module) -> set[str]:
+    """The further names of tied parameters. A snapshot holds each under its first alone."""
+    every = dict(model.named_parameters(remove_duplicate=False))
+    return every.keys() - dict(model.named_parameters()).keys()
+
+
+def _drop_aliases(model: FallbackBert, state: dict[str, Tensor], prefix: str, _: Any) -> None:
+    for name in model._aliases:
+        state.pop(prefix + name, None)
+
+
+def _excuse_aliases(model: FallbackBert, keys: Any) -> None:
+    keys.missing_keys[:] = [name for name in keys.missing_keys if name not in model._aliases]
