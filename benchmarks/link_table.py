@@ -1,4 +1,4 @@
-"""Calculate, from the sizes of what each method sends, the table in docs/links.md."""
+"""Calculate, from the sizes of what each method sends, the table in docs/benchmarks.md."""
 
 from itertools import product
 from pathlib import Path

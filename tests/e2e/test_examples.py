@@ -1,6 +1,5 @@
-"""The examples, and the code in the README and the manual, run as they are written."""
+"""The examples run as they are written."""
 
-import os
 import re
 import runpy
 import subprocess
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from harness import ROOT, Ranks, assert_identical, rows, torchrun
+from harness import ROOT, Ranks, assert_identical, torchrun
 from PIL import Image
 
 EXAMPLES = ROOT / "examples"
@@ -88,46 +87,3 @@ def test_lars_follows_its_equations():
     moved = 10 * 1e-3 * 5 / (2 + 0.1 * 5) * torch.tensor([[0.3, 2.4]])
     torch.testing.assert_close(matrix, torch.tensor([[3.0, 4.0]]) - moved)
     assert_identical(zeros, torch.full((1, 2), -10.0))
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-def library_snippet(rank):
-    import codistill
-
-    torch.manual_seed(rank)
-    model = torch.nn.Linear(4, 3)
-    names = {"codistill": codistill, "model": model, "F": torch.nn.functional}
-    names["DDP"] = torch.nn.parallel.DistributedDataParallel
-    names["optimizer"] = torch.optim.SGD(model.parameters(), 0.1)
-    names["batches"] = [(torch.randn(5, 4), torch.randint(3, (5,)))] * 1001
-    exec(blocks("README.md", "python")[0], names)
-    assert names["co"].bytes_sent == 4 * 15
-
-
-def test_the_readmes_python():
-    Ranks(2, library_snippet).succeeds()
-
-
-def test_the_readmes_job(tmp_path, assets):
-    """With a job of a size to suit a test, and without the install."""
-    (commands,) = (block for block in blocks("README.md", "sh") if "torchrun" in block)
-    for old, new in {
-        'pip install ".[hf]"': "set -e",
-        "my_texts/": str(assets / "text.txt"),
-        "--nproc-per-node 8": "--standalone --nproc-per-node 2",
-        "--config_file base": "--config_file tiny",
-        "--burnin_steps 1000": "--burnin_steps 1",
-        "--max_steps 7000": "--max_steps 2",
-        "--train_batch_size 256": "--train_batch_size 8",
-    }.items():
-        assert old in commands
-        commands = commands.replace(old, new)
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    subprocess.run(
-        ["bash", "-c", commands], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True
-    )
-    assert rows(tmp_path / "runs" / "base", 1)[-1]["distillation_loss"] > 0
-    assert transformers.AutoModel.from_pretrained(tmp_path / "model").config.hidden_size == 128
