@@ -20,6 +20,8 @@ def assert_matches_transformers(ours, theirs, rows, gradient_error=2e-4):
         assert_near(dense(logits), their_logits, name)
     gradients = {n: p.grad for n, p in ours.named_parameters() if p.grad is not None}
     gradients = to_transformers(gradients, ours.config)
+    every = dict(theirs.named_parameters(remove_duplicate=False))
+    compared = {every[name]: name for name in every if name in gradients}  # Tied, one name does.
     for name, parameter in theirs.named_parameters():
         if parameter.grad is not None:
-            assert_near(gradients[name], parameter.grad, name, gradient_error)
+            assert_near(gradients[compared[parameter]], parameter.grad, name, gradient_error)

@@ -43,6 +43,7 @@ class SavedModel:
         reports: list[str] = []
         weights = self.fitted(self.config, reports.append)
         with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # An unsaved part is the same every time.
             model = build_empty_model(self.config)
         # Copied, because a mapped file that someone rewrites would change or kill the job.
         missing = model.load_state_dict(weights, strict=False).missing_keys

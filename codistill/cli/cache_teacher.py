@@ -32,7 +32,8 @@ def run(argv: Sequence[str]) -> None:
     if device.type != "cpu":
         torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
     saved = config.open(config.input_file)
-    teacher = TeacherSpec.of_model(saved.origin, model := saved.model(), saved.vocabulary)
+    model = saved.model(needs_head=False)
+    teacher = TeacherSpec.of_model(saved.origin, model, saved.vocabulary)
     cache = fill_cache(model, teacher, config, device, rank, ranks)
     share = f"rank {rank}'s share of " * (ranks > 1)
     print(f"cached {share}{sum(rows for rows, *_ in cache.shards):,} rows in {cache.folder}")

@@ -20,14 +20,14 @@ class FallbackBert(Bert):
     """Its logits are whole tensors, and it has no layers that we could shard or compile."""
 
     config: FallbackConfig
-    heads = ("mlm",)
+    heads: tuple[str, ...] = ("mlm",)
 
     def __init__(self, config: FallbackConfig) -> None:
         super().__init__(config)
         self.layers = nn.ModuleList()
         with quiet_transformers():
             self.network = config.network_class(config.network_config())
-        self._aliases = _aliases(self)
+        self._aliases = {_PREFIX + name for name in _aliases(self.network)}
         self.register_state_dict_post_hook(_drop_aliases)
         self.register_load_state_dict_post_hook(_excuse_aliases)
 
@@ -107,10 +107,12 @@ def _unpadded(x: Tensor, batch: Batch) -> Tensor:
     return x[:, : batch.max_length].flatten(0, 1).index_select(0, batch.slots)
 
 
-def _aliases(model: nn.Module) -> set[str]:
-    """The further names of tied parameters. A snapshot holds each under its first alone."""
-    every = dict(model.named_parameters(remove_duplicate=False))
-    return every.keys() - dict(model.named_parameters()).keys()
+def _aliases(network: Any) -> set[str]:
+    """The further names of tied parameters. A snapshot holds each once, under the encoder's."""
+    every = list(network.named_parameters(remove_duplicate=False))
+    encoders = network.base_model.named_parameters(network.base_model_prefix)
+    kept = {weight: name for name, weight in (*reversed(every), *encoders)}
+    return {name for name, weight in every if kept[weight] != name}
 
 
 def _drop_aliases(model: FallbackBert, state: dict[str, Tensor], prefix: str, _: Any) -> None:

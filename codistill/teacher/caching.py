@@ -10,7 +10,7 @@ from tqdm import tqdm
 from codistill.data.rows import Rows
 from codistill.data.shards import Reader, find_shards, shards_vocabulary, source_folder
 from codistill.data.vocabulary import Vocabulary
-from codistill.losses import LazyLogits, VocabShard
+from codistill.losses import LazyLogits, Logits, VocabShard
 from codistill.losses.logits import row_chunks
 from codistill.losses.sparse import top_k
 from codistill.models.base import Bert
@@ -19,7 +19,8 @@ from codistill.models.config import limits_of
 from codistill.optim.precision import autocast, choose_precision
 from codistill.teacher.cache import MANIFEST, Cache
 from codistill.teacher.config import CacheConfig
-from codistill.teacher.output import StoredOutput
+from codistill.teacher.output import StoredOutput, TeacherOutput
+from codistill.teacher.source import resized_decoder
 from codistill.teacher.spec import TeacherSpec
 from codistill.teacher.stage import Stage
 from codistill.utils.errors import InputError
@@ -36,6 +37,16 @@ def fill_cache(
 ) -> Cache:
     """Several processes share the blocks out, and need no process group."""
     source = config.input_file
+    if not model.heads:
+        raise InputError(
+            f"{teacher.origin} has no masked-LM head, and a cache holds only masked tokens; "
+            "give it to `codistill train` as --teacher"
+        )
+    if not model.config.unpadded and not config.top_k:
+        raise InputError(
+            f"{teacher.origin} runs through transformers, so only its likeliest tokens can be "
+            "cached; pass --top_k"
+        )
     precision = choose_precision(config.precision, device, model.config.hidden_size)
     teacher.check_vocabulary(shards_vocabulary(source), source)
     shards = find_shards(source).training
@@ -43,7 +54,7 @@ def fill_cache(
         summaries = [list(reader.summary(n)) for n in range(len(shards))]
         if not any(rows for rows, *_ in summaries):
             raise InputError(f"no training rows in {source}")
-        if config.top_k and config.top_k > model.config.vocab_size:
+        if config.top_k and config.top_k > teacher.classes:
             raise InputError(f"--top_k {config.top_k} is more than the teacher's vocabulary")
         cache = Cache(
             folder=config.output_dir or source_folder(source) / "teacher-cache",
@@ -73,7 +84,9 @@ def fill_cache(
             with suppress(InputError):
                 cache.read(shard, block, rows)
                 continue
-            cache.write(shard, block, rows, _outputs(stage, rows, cache, config, device))
+            cache.write(
+                shard, block, rows, _outputs(stage, rows, cache, config, device, teacher.classes)
+            )
     return cache
 
 
@@ -93,7 +106,7 @@ def _claim(cache: Cache, vocabulary: Vocabulary | None, rank: int) -> None:
 
 
 def _outputs(
-    stage: Stage, rows: Rows, cache: Cache, config: CacheConfig, device: torch.device
+    stage: Stage, rows: Rows, cache: Cache, config: CacheConfig, device: torch.device, classes: int
 ) -> StoredOutput:
     order = packing_order(rows.lengths)  # Batches of like lengths, each already in its order.
     parts = []
@@ -101,8 +114,7 @@ def _outputs(
         batch = rows.take(order[first : first + config.batch_size])
         output = stage.predict(Batch.pack(*batch).to(device))
         if cache.top_k:
-            with autocast(device, stage.precision):
-                logits = LazyLogits(output.pop("mlm"), *stage.model.decoder)
+            logits = _pop_logits(output, stage, classes)
             best = cache.top_k, cache.temperature or 1.0, VocabShard()
             tokens, masses = zip(
                 *(top_k(logits[c], *best) for c in row_chunks(logits)), strict=True
@@ -120,3 +132,10 @@ def _outputs(
             )
         parts.append(StoredOutput((batch.labels >= 0).sum(1), arrays))
     return StoredOutput.join(parts).take(order.argsort())
+
+
+def _pop_logits(output: TeacherOutput, stage: Stage, classes: int) -> Logits:
+    if "logits" in output:
+        return output.pop("logits")[:, :classes]
+    with autocast(output["mlm"].device, stage.precision):
+        return LazyLogits(output.pop("mlm"), *resized_decoder(classes, *stage.model.decoder))

@@ -42,7 +42,11 @@ class TeacherConfig:
         aliases=LOSS_ALIASES,
     )
     task_weight: float = option("the factor on the losses against the labels", 1.0, least=0)
-    hidden_weight: float = option("the factor on the error in its last hidden states", 0.0, least=0)
+    hidden_weight: float = option(
+        "the factor on the error in its last hidden states (1 if it has no masked-LM head)",
+        0.0,
+        least=0,
+    )
     init_teacher_layers: str | None = option("start from these of its layers, such as 0,5,11", None)
 
     @property

@@ -10,8 +10,10 @@ from torch import Tensor
 from codistill.data.rows import spans
 
 TeacherOutput = dict[str, Tensor]
-"""For each masked token, "mlm": the decoder's input; or "tokens" and "masses": the top k. For
-each sequence, "nsp": that head's logits, if there is one. Rows are in the `Batch`'s order."""
+"""For each masked token, "mlm": the decoder's input; or "tokens" and "masses": the top k; or,
+from a model that transformers runs, "logits". For each sequence, "nsp": that head's logits, if
+there is one. A teacher with no head gives only "states", for every token. Rows are in the
+`Batch`'s order."""
 
 
 class StoredOutput(NamedTuple):

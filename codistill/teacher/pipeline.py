@@ -83,8 +83,11 @@ def receive(
         shapes = {
             "mlm": (len(batch.masked_lm_ids), teacher.config.hidden_size),
             "nsp": (batch.sequences, 2),
+            "states": (len(batch.input_ids), teacher.config.hidden_size),
         }
-        output = {head: torch.empty(shapes[head], dtype=dtype) for head in teacher.heads}
+        output = {
+            name: torch.empty(shapes[name], dtype=dtype) for name in teacher.heads or ["states"]
+        }
         return output, [dist.irecv(t, source, dist.group.WORLD) for t in output.values() if len(t)]
 
     def collect(output: TeacherOutput, works: list[dist.Work | None]) -> TeacherOutput:

@@ -19,8 +19,26 @@ Outputs = Callable[[Sequence[Batch], Sequence[TeacherOutput]], Iterable[TeacherO
 """From a step's micro-batches, and any outputs that were loaded with them, to the teacher's."""
 
 
+_NEVER = -1e4
+"""The logit of a row that the teacher lacks. It gives no probability, and fits in fp16."""
+
+
+def resized(values: Tensor, classes: int, dim: int, filler: float = _NEVER) -> Tensor:
+    """Give `values` the student's vocab_size along `dim`. No token has the rows that differ."""
+    if (lacking := classes - values.shape[dim]) <= 0:
+        return values.narrow(dim, 0, classes)
+    shape = *values.shape[:dim], lacking, *values.shape[dim + 1 :]
+    return torch.cat((values, values.new_full(shape, filler)), dim)
+
+
+def resized_decoder(classes: int, weight: Tensor, bias: Tensor | None = None) -> Decoder:
+    if bias is None and classes > len(weight):
+        bias = weight.new_zeros(len(weight))
+    return resized(weight, classes, 0, 0.0), None if bias is None else resized(bias, classes, 0)
+
+
 class Teacher(TargetSource):
-    """`decoder` is already placed by `vocab_embedding`. A cache of top tokens has none."""
+    """`decoder` is already placed by `vocab_embedding`. Only outputs with "mlm" need one."""
 
     def __init__(
         self,
@@ -29,9 +47,10 @@ class Teacher(TargetSource):
         vocab_embedding: VocabEmbedding,
         precision: str,
         projection: nn.Parameter | None,
+        has_head: bool = True,
     ) -> None:
         self.outputs, self.decoder, self.precision = outputs, decoder, precision
-        self.vocab_embedding = vocab_embedding
+        self.vocab_embedding, self.has_head = vocab_embedding, has_head
         self.weights = {} if projection is None else {"projection": projection}
         """The learnt map from the student's last hidden states to the teacher's, if any."""
         self._pending: Iterator[TeacherOutput] = iter(())
@@ -44,6 +63,10 @@ class Teacher(TargetSource):
         """Call this once for each of the step's micro-batches, in order."""
         self._latest = output = next(self._pending)
         targets: dict[str, Any] = {"nsp": [output["nsp"]]} if "nsp" in output else {}
+        if not self.has_head:
+            return {}
+        if "logits" in output:
+            return {"mlm": [resized(output["logits"], outputs["mlm"].shape[1], 1)]}
         if self.decoder is None:
             tokens, masses = (
                 outputs["mlm"].shard.all_rows(output[k]) for k in ("tokens", "masses")
@@ -53,10 +76,18 @@ class Teacher(TargetSource):
             hidden = output["mlm"].to(DTYPES[self.precision])
             return targets | {"mlm": [self.vocab_embedding.project(hidden, *self.decoder)]}
 
-    def hidden_loss(self, logits: LazyLogits) -> Tensor:
-        """For the latest micro-batch: the mean squared error in each of our rows, summed."""
-        mapped = F.linear(logits.shard.own_rows(logits.hidden), self.weights["projection"])
-        error = mapped.float() - self._latest["mlm"].float()
+    def hidden_loss(self, outputs: Mapping[str, Any]) -> Tensor:
+        """For the latest micro-batch: the mean squared error in each of our rows, summed.
+
+        The rows are the decoder's inputs at masked tokens. With no head, they are the encoder's
+        outputs at all tokens.
+        """
+        if self.has_head:
+            logits: LazyLogits = outputs["mlm"]
+            ours, theirs = logits.shard.own_rows(logits.hidden), self._latest["mlm"]
+        else:
+            ours, theirs = outputs["states"], self._latest["states"]
+        error = F.linear(ours, self.weights["projection"]).float() - theirs.float()
         return error.square().sum() / error.shape[1]
 
     def state_dict(self) -> dict[str, Tensor]:

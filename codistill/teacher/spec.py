@@ -42,20 +42,28 @@ class TeacherSpec:
         top_k = self.cache and self.cache.top_k
         return self.fingerprint + (f", top {top_k}" if top_k else "")
 
+    @property
+    def classes(self) -> int:
+        """The vocab_size that suits a student: its own, unless far more than it has tokens."""
+        tokens = len(self.vocabulary) if self.vocabulary else self.config.vocab_size
+        return tokens if self.config.vocab_size - tokens > MOST_PADDING else self.config.vocab_size
+
     def check_vocabulary(self, of_shards: Vocabulary | None, source: str) -> None:
         check_same_vocabulary(of_shards, source, self.vocabulary, f"the teacher {self.origin}")
-        if of_shards and not 0 <= self.config.vocab_size - len(of_shards) <= MOST_PADDING:
+        if of_shards and not 0 <= self.classes - len(of_shards) <= MOST_PADDING:
             raise InputError(
                 f"the data in {source} has a vocabulary of {len(of_shards)} tokens, but the "
                 f"teacher {self.origin} has {self.config.vocab_size}; prepare it with the "
-                "teacher's vocab.txt as --vocab_file"
+                "teacher's --tokenizer"
             )
 
     def check_rows(self, rows: Rows, source: str) -> None:
-        """Shards with no vocabulary beside them still give away their [CLS]."""
+        """Shards with no vocabulary beside them still give away the token that starts a row."""
         first, *others = set(rows.input_ids[:, 0].tolist())
-        if self.vocabulary and not others and first != (ours := self.vocabulary.ids["[CLS]"]):
+        vocabulary = self.vocabulary
+        if vocabulary and not others and first != (ours := vocabulary.special_ids["cls"]):
             raise InputError(
                 f"the data in {source} has another vocabulary than the teacher {self.origin}: "
-                f"its rows start with token {first}, and the teacher's [CLS] is {ours}"
+                f"its rows start with token {first}, and the teacher's "
+                f"{vocabulary.tokens[ours]} is {ours}"
             )

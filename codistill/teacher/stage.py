@@ -25,10 +25,10 @@ class Stage:
             model.layers[n] = nn.Identity()
         if not self.first:
             del model.words
-        if stages > 1:  # The students apply the decoder.
+        if stages > 1 and model.heads:  # The students apply the decoder.
             model.mlm.decoder = None
         for module in model.modules():  # Autocast would do the same at every step.
-            if isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear) and model.config.unpadded:
                 module.to(DTYPES[precision])
 
     @torch.no_grad()
@@ -40,9 +40,16 @@ class Stage:
 
     @torch.no_grad()
     def predict(self, batch: Batch, x: Tensor | None = None) -> TeacherOutput:
-        x = self.encode(batch, x)
-        with autocast(x.device, self.precision):
-            output = self.model.summarise(x, batch)
+        model = self.model
+        with autocast(batch.input_ids.device, self.precision):
+            if model.heads and model.config.unpadded:
+                output = model.summarise(self.encode(batch, x), batch)
+            elif model.heads:
+                output = {"logits": model(batch)["mlm"]}
+            elif x is None:
+                output = {"states": model.final_states(batch.at_all_tokens())}
+            else:
+                output = {"states": model.normalise(self.encode(batch.at_all_tokens(), x))}
         return {name: values.to(DTYPES[self.precision]) for name, values in output.items()}
 
 

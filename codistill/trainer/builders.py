@@ -22,7 +22,7 @@ from codistill.metrics.tensorboard import TensorBoardSink
 from codistill.metrics.timers import Timers
 from codistill.models.base import Bert
 from codistill.models.batch import Batch
-from codistill.models.build import build_meta_model
+from codistill.models.build import build_empty_model
 from codistill.optim.lamb import Lamb
 from codistill.optim.optimizer import Optimizer, OptimizerFactory
 from codistill.optim.precision import LossScale
@@ -31,7 +31,7 @@ from codistill.sync.base import ParameterSync
 from codistill.teacher.source import Teacher
 from codistill.trainer.models import TeamModels
 from codistill.trainer.parallelize import ParallelDims, Replica
-from codistill.trainer.teacher import teacher_divergence
+from codistill.trainer.teacher import hidden_weight, teacher_divergence
 from codistill.trainer.train_module import Distillation, TrainModule
 
 
@@ -87,12 +87,14 @@ def build_train_module(
         "codistiller": Distillation(codistiller, divergence, models.heads, "peer_loss")
     }
     if teacher:
-        how = teacher_divergence(config)
-        distillations["tutor"] = Distillation(teacher, how, model.heads, "teacher_loss")
+        how, heads = teacher_divergence(config), model.heads if teacher.has_head else ()
+        distillations["tutor"] = Distillation(teacher, how, heads, "teacher_loss")
     loss_weights = {f"{head}_loss": config.teacher.task_weight for head in model.heads}
-    loss_weights |= {each.loss: each.divergence.weight for each in distillations.values()}
-    if config.teacher.hidden_weight:
-        loss_weights["hidden_loss"] = config.teacher.hidden_weight
+    loss_weights |= {
+        each.loss: each.divergence.weight for each in distillations.values() if each.heads
+    }
+    if teacher and (weight := hidden_weight(config, teacher.has_head)):
+        loss_weights["hidden_loss"] = weight
 
     weights = dict(model.named_parameters()) | extras
     return TrainModule(
@@ -113,7 +115,7 @@ def build_codistiller(
     model: Bert, config: TrainConfig, models: TeamModels, dims: ParallelDims, timers: Timers
 ) -> Codistiller:
     def peer_model(team: int) -> Bert:
-        return dims.place(build_meta_model(models.configs[team]).to_empty(device="cpu"))
+        return dims.place(build_empty_model(models.configs[team]))
 
     def forward(peer: nn.Module, batch: Batch) -> Any:
         with timers("peer"):

@@ -7,7 +7,7 @@ from codistill.models.config import BertConfig
 from codistill.teacher.spec import TeacherSpec
 from codistill.trainer.builders import build_schedule
 from codistill.trainer.spec import RunSpec
-from codistill.trainer.teacher import teacher_divergence
+from codistill.trainer.teacher import hidden_weight, teacher_divergence
 
 _DIRECTIONS = {False: "forward_kl", True: "reverse_kl"}
 
@@ -59,11 +59,12 @@ def _teacher(teacher: TeacherSpec, config: TrainConfig) -> str:
     if cache := teacher.cache:
         place = f"as {f'its top {cache.top_k}' if cache.top_k else 'states'} in {cache.folder}"
     how = teacher_divergence(config)
-    return (
-        f"{teacher.origin} ({_model(teacher.config)}) in {teacher.precision}, {place}; "
-        f"{_DIRECTIONS[how.reverse]} at weight {how.weight:g}, "
-        f"temperature {how.temperature:g}"
+    loss = (
+        f"{_DIRECTIONS[how.reverse]} at weight {how.weight:g}, temperature {how.temperature:g}"
+        if teacher.heads
+        else f"hidden states at weight {hidden_weight(config, has_head=False):g}"
     )
+    return f"{teacher.origin} ({_model(teacher.config)}) in {teacher.precision}, {place}; {loss}"
 
 
 def _exchange(spec: RunSpec) -> str:

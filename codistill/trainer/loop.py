@@ -173,8 +173,8 @@ class Trainer(ExitStack):
 
     def _build_train_module(self) -> TrainModule:
         spec, config, dims = self.spec, self.config, self.dims
-        width = spec.models.configs[self.team].hidden_size
-        teacher = build_teacher(spec.teacher, config, dims, width) if spec.teacher else None
+        student = spec.models.configs[self.team]
+        teacher = build_teacher(spec.teacher, config, dims, student) if spec.teacher else None
         model = spec.models.starting(config, spec.resume, self.team)
         if self.teams.team_size > 1:  # Different processors may draw other weights from one seed.
             group = self.teams.team_group

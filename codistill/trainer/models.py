@@ -23,6 +23,7 @@ from codistill.models.base import Bert
 from codistill.models.build import build_meta_model, build_model
 from codistill.models.config import MOST_PADDING, BertConfig, read_config
 from codistill.teacher.spec import TeacherSpec
+from codistill.trainer.support import check_support, unsupported
 from codistill.trainer.teacher import open_teacher
 from codistill.utils.errors import InputError
 from codistill.utils.options import values
@@ -47,22 +48,22 @@ class TeamModels:
         size = len(vocabulary) if vocabulary else None
         if teacher:
             teacher.check_vocabulary(vocabulary, config.data.input_file)
-            vocabulary, size = vocabulary or teacher.vocabulary, teacher.config.vocab_size
+            vocabulary, size = vocabulary or teacher.vocabulary, teacher.classes
         if resume.snapshot:
             saved: list[BertConfig | None] = [resume.config_of(team) for team in teams]
         else:
             saved = [each.config if each else None for each in initial]
         configs = _configs(config, size, saved)
         _check_teams_fit(config, configs)
-        if teacher and configs[0].vocab_size != size:
-            raise InputError(
-                f"the student's vocab_size is {configs[0].vocab_size} but the teacher's is {size}; "
-                "leave vocab_size out of --config_file"
-            )
+        check_support(config, configs, teacher, vocabulary, notes)
         for team in config.job_teams if resume.snapshot is None else ():
             if weights := initial[team]:
                 weights.fitted(configs[team], lambda note: notes.extend({note} - set(notes)))
-        if vocabulary and len(vocabulary) < configs[0].vocab_size - MOST_PADDING:
+        if (
+            config.init.config_file
+            and vocabulary
+            and len(vocabulary) < configs[0].vocab_size - MOST_PADDING
+        ):
             notes.append(
                 f"the model's vocab_size is {configs[0].vocab_size} but the vocabulary has only "
                 f"{len(vocabulary)} tokens; leave vocab_size out of the config to match it"
@@ -148,6 +149,8 @@ def _source_files(resume: ResumePoint, initial: list[SavedModel | None]) -> Sour
 
 def _layers_of(teacher: SavedModel, listed: str) -> SavedModel:
     """The teacher with only these layers, in this order."""
+    if not teacher.config.unpadded:
+        raise unsupported("init_teacher_layers", teacher.config)
     depth, words = teacher.config.num_hidden_layers, [word.strip() for word in listed.split(",")]
     if not set(words) <= set(map(str, range(depth))):
         raise InputError(f"--init_teacher_layers {listed} must list layers from 0 to {depth - 1}")
@@ -157,9 +160,7 @@ def _layers_of(teacher: SavedModel, listed: str) -> SavedModel:
         source = re.sub(r"(?<=^layers\.)\d+", lambda layer: words[int(layer[0])], name)
         if source in teacher.weights:
             weights[name] = teacher.weights[source]
-        elif name.startswith(
-            "layers."
-        ):  # The modern encoder's layer 0 has no norm before its attention.
+        elif source != name:  # The modern encoder's layer 0 has no norm before its attention.
             weights[name] = torch.full(blank.shape, float(name.endswith("weight")))
     origin = f"layers {listed} of {teacher.origin}"
     return dataclasses.replace(teacher, origin=origin, config=shallow, weights=weights)

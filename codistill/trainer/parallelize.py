@@ -102,10 +102,17 @@ class Replica:
             fully_shard(model, mesh=mesh, ignored_params=set(tables.values()))
         elif self.teams.team_size > 1:
             DDP._set_params_and_buffers_to_ignore_for_model(model, list(tables))
+            # Some of transformers' models have weights that a masked LM never reads. A DDP that
+            # looks for those keeps its first buckets.
             self.module = DDP(
-                model, process_group=group, init_sync=False, gradient_as_bucket_view=True
+                model,
+                process_group=group,
+                init_sync=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=not model.config.unpadded,
             )
-            self._settle_buckets(dims.device)
+            if model.config.unpadded:
+                self._settle_buckets(dims.device)
 
     def _settle_buckets(self, device: torch.device) -> None:
         """DDP regroups its gradients after its first pass, which reorders their sums.

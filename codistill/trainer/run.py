@@ -67,7 +67,7 @@ def run_rank(config: TrainConfig) -> None:
         watchdog.waiting_for("the models to be built")
         if teams is None:
             assert spec.teacher is not None
-            model = open_teacher(spec.teacher.origin, config).model()
+            model = open_teacher(spec.teacher.origin, config).model(needs_head=False)
             where = config.teacher.ranks, context.device, watchdog
             teacher = TeacherRank(model, spec.teacher.precision, *where)
             steps = stack.enter_context(closing(build_teacher_dataloader(spec, context.device)))

@@ -34,6 +34,7 @@ def check_support(
 ) -> None:
     # With a teacher's head, the hidden states are the decoder's inputs, which only we expose.
     decoder_inputs = ("hidden_weight",) if teacher and teacher.heads else ()
+    needs: list[tuple[BertConfig, Sequence[str]]]
     needs = [(student, _NEED_STUDENT_LAYERS) for student in students]
     needs += [(teacher.config, _NEED_TEACHER_LAYERS)] if teacher and not teacher.cache else []
     found = []

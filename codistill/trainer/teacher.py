@@ -10,10 +10,11 @@ from codistill.compat.loading import LegacyHints
 from codistill.config import TrainConfig
 from codistill.data.shards import training_vocabulary
 from codistill.losses import Divergence
+from codistill.models.config import BertConfig
 from codistill.optim.precision import choose_precision
 from codistill.teacher.cache import Cache
 from codistill.teacher.pipeline import receive
-from codistill.teacher.source import Decoder, Outputs, Teacher
+from codistill.teacher.source import Decoder, Outputs, Teacher, resized_decoder
 from codistill.teacher.spec import TeacherSpec
 from codistill.teacher.stage import Stage
 from codistill.trainer.parallelize import ParallelDims
@@ -34,16 +35,26 @@ def teacher_divergence(config: TrainConfig) -> Divergence:
     )
 
 
+def hidden_weight(config: TrainConfig, has_head: bool) -> float:
+    """A teacher with no head has only its hidden states to teach with."""
+    return config.teacher.hidden_weight or (0.0 if has_head else 1.0)
+
+
 def choose_teacher(config: TrainConfig, device: torch.device) -> TeacherSpec:
     asked, spec = config.teacher, None
     if asked.model:
         saved = open_teacher(asked.model, config)
-        spec = TeacherSpec.of_model(saved.origin, saved.model(), saved.vocabulary)
+        spec = TeacherSpec.of_model(saved.origin, saved.model(needs_head=False), saved.vocabulary)
         if asked.ranks > (depth := saved.config.num_hidden_layers):
             raise InputError(
                 f"--teacher_ranks {asked.ranks} is more than the teacher's {depth} layers"
             )
     if asked.cache:
+        if spec and not spec.heads:
+            raise InputError(
+                f"--teacher_cache holds only masked tokens, but {spec.origin} has no masked-LM "
+                "head and teaches at all tokens; leave the flag out"
+            )
         cache = Cache.open(asked.cache)
         cache.check_gives(teacher_divergence(config), asked.hidden_weight, config.data)
         spec = dataclasses.replace(spec or TeacherSpec.of_cache(cache), cache=cache)
@@ -59,20 +70,22 @@ def choose_teacher(config: TrainConfig, device: torch.device) -> TeacherSpec:
 
 
 def build_teacher(
-    spec: TeacherSpec, config: TrainConfig, dims: ParallelDims, student_width: int
+    spec: TeacherSpec, config: TrainConfig, dims: ParallelDims, student: BertConfig
 ) -> Teacher:
-    projection = None
-    if config.teacher.hidden_weight:
-        widths = spec.config.hidden_size, student_width
+    projection, has_head = None, bool(spec.heads)
+    if hidden_weight(config, has_head):
+        widths = spec.config.hidden_size, student.hidden_size
         projection = nn.Parameter(torch.eye(*widths, device=dims.device))
-    return Teacher(*_source(spec, config, dims), dims.vocab_embedding, spec.precision, projection)
+    outputs, decoder = _source(spec, config, dims, student.vocab_size)
+    return Teacher(outputs, decoder, dims.vocab_embedding, spec.precision, projection, has_head)
 
 
 def _source(
-    spec: TeacherSpec, config: TrainConfig, dims: ParallelDims
+    spec: TeacherSpec, config: TrainConfig, dims: ParallelDims, classes: int
 ) -> tuple[Outputs, Decoder | None]:
     def placed(weight: Tensor, bias: Tensor | None = None) -> Decoder:
-        tables = (dims.vocab_embedding.place(t.data) for t in (weight, bias) if t is not None)
+        fitted = resized_decoder(classes, weight, bias)
+        tables = (dims.vocab_embedding.place(t.data) for t in fitted if t is not None)
         weight, *rest = (table.to(dims.device) for table in tables)
         return weight, next(iter(rest), None)
 
@@ -80,8 +93,14 @@ def _source(
         arrays = {} if spec.cache.top_k else spec.cache.read_decoder()
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         return lambda _, cached: cached, placed(**tensors) if tensors else None
-    model = open_teacher(spec.origin, config).model()
+    model = open_teacher(spec.origin, config).model(needs_head=False)
+    decodes = bool(spec.heads) and spec.config.unpadded
     if config.teacher.ranks:
-        return lambda batches, _: receive(spec, batches, dims.device), placed(*model.decoder)
-    stage = Stage(model, spec.precision)
-    return lambda batches, _: map(stage.predict, batches), dims.place(model).decoder
+        decoder = placed(*model.decoder) if decodes else None
+        return lambda batches, _: receive(spec, batches, dims.device), decoder
+    stage, shared = Stage(model, spec.precision), classes == spec.config.vocab_size
+    decoder = placed(*model.decoder) if decodes and not shared else None
+    dims.place(model)
+    return lambda batches, _: map(stage.predict, batches), (
+        model.decoder if decodes and shared else decoder
+    )

@@ -23,6 +23,9 @@ from codistill.teacher.source import Teacher
 from codistill.trainer.parallelize import Replica
 from codistill.utils.transfer import send
 
+# A loss is a mean over masked tokens, sequences or all tokens. The first two are the heads' rows.
+_MASKED_TOKENS, _SEQUENCES, _ALL_TOKENS = range(3)
+
 
 class StepBatch(NamedTuple):
     """This rank's data for one step."""
@@ -71,9 +74,9 @@ class TrainModule:
         counts = self._team_sum(send(torch.tensor(sizes).sum(0), self.device))
         # Each loss is a sum over rows, divided by the team's rows in the whole step. So neither
         # accumulation nor the number of ranks changes it. The replica divides by the team's size.
-        shares = 1 / counts[:2].clamp(min=1)
+        shares = 1 / counts.clamp(min=1)
         scales = shares * self.loss_scale.value * self.teams.team_size
-        sums = torch.zeros(2, len(LOSSES), device=self.device)  # [head, loss]
+        sums = torch.zeros(3, len(LOSSES), device=self.device)  # [kind of row, loss]
         if self.teacher:
             self.teacher.begin_step(batches, data.teacher_outputs)
         for index, batch in enumerate(batches, 1):
@@ -96,16 +99,18 @@ class TrainModule:
 
     def _loss(self, batch: Batch, scales: Tensor, sums: Tensor) -> Tensor:
         distillations, totals = self.distillations.values(), []
+        states = self.teacher is not None and not self.teacher.has_head
         with autocast(self.device, self.precision):
-            outputs = self.replica.module(batch)
+            outputs = self.replica.module(batch, states=states)
             targets = [
                 each.source.targets({head: outputs[head] for head in each.heads}, batch)
                 for each in distillations
             ]
             if self.teacher and (weight := self.loss_weights.get("hidden_loss")):
-                error = self.teacher.hidden_loss(outputs["mlm"])
-                sums[0, LOSSES.index("hidden_loss")] += error.detach()
-                totals.append(error * scales[0] * weight)
+                error = self.teacher.hidden_loss(outputs)
+                kind = _ALL_TOKENS if states else _MASKED_TOKENS
+                sums[kind, LOSSES.index("hidden_loss")] += error.detach()
+                totals.append(error * scales[kind] * weight)
         for n, head in enumerate(self.model.heads):
             shard, task = shard_of(outputs[head]), f"{head}_loss"
             labels = shard.all_rows(batch.labels[head])

@@ -234,7 +234,10 @@ def test_refusals(refused, base_options, assets, run, tmp_path, teachers, cached
         ({"hidden_weight": 1}, "--hidden_weight applies only with --teacher"),
         ({"teacher": teacher, "input_file": other}, "another vocabulary than the teacher"),
         ({"teacher": teacher, "input_file": bare}, "the teacher's [CLS] is 2"),
-        ({"teacher": teacher, "config_file": wide}, "vocab_size is 104 but the teacher's is 101"),
+        (
+            {"teacher": teacher, "config_file": wide, "teacher_loss": "kl_divergence"},
+            "vocab_size is 104 but the teacher's is 101",
+        ),
         ({"teacher": teacher, "teacher_ranks": 4}, "more than the teacher's 3 layers"),
         ({"teacher": teacher, "teacher_ranks": 1, "num_ranks": 1}, "besides --teacher_ranks 1"),
         ({"teacher": teacher, "init_teacher_layers": "1,3"}, "must list layers from 0 to 2"),

@@ -86,7 +86,6 @@ def test_options(refusal, options, phrase):
     [
         ({"vocab_size": 50}, "outside the model's vocab_size of 50"),
         ({"max_position_embeddings": 16}, "more than the model's max_position_embeddings of 16"),
-        ({"type_vocab_size": 1}, "type_vocab_size of 1"),
     ],
 )
 def test_shards_that_the_model_cannot_take(refusal, tmp_path, change, phrase):
