@@ -1,4 +1,4 @@
-"""Write docs/reference/flags.md and api.md from the code. Run it after changing either's source."""
+"""Write docs/reference/flags.md and api.md from the flags and docstrings in the code."""
 
 import ast
 import dataclasses
@@ -89,21 +89,22 @@ def definition(node: Any, name: str) -> Iterator[str]:
     if called := (functions.get("__init__") if members else node):
         yield signature(called, name)
     yield markdown(ast.get_docstring(node) or "")
+    attributes = []
     for member, following in zip(members, [*members[1:], None], strict=False):
         if isinstance(member, ast.AnnAssign) and not ast.unparse(member).startswith("_"):
-            yield f"### {node.name}.{ast.unparse(member.target)}"
-            yield f"`{ast.unparse(member.annotation)}`"
-            if isinstance(following, ast.Expr):
-                yield markdown(ast.literal_eval(following.value))
-        elif isinstance(member, ast.FunctionDef) and not member.name.startswith("_"):
-            yield f"### {node.name}.{member.name}"
-            yield from definition(member, member.name)
+            about = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
+            attributes.append(f"- `{ast.unparse(member)}` {' '.join(about.split())}".rstrip())
+    yield "\n".join(["Fields:\n", *attributes] if attributes else [])
+    for method in functions.values():
+        if not method.name.startswith("_"):
+            yield f"### {node.name}.{method.name}"
+            yield from definition(method, method.name)
 
 
 def signature(function: Any, name: str) -> str:
     if "property" in map(ast.unparse, function.decorator_list):
         return f"`{ast.unparse(function.returns)}`"
-    arguments = re.sub(r"^self(, )?", "", ast.unparse(function.args))
+    arguments = re.sub(r"^self(, )?", "", ast.unparse(function.args)).replace("=", " = ")
     result = "" if function.name == "__init__" else f" -> {ast.unparse(function.returns)}"
     if len(name + arguments + result) > 96:
         each = re.split(r", (?=\*|\w+:)", arguments)

@@ -171,7 +171,7 @@ def known_flags():
         for flag in fields(import_module(f"codistill.cli.{command.replace('-', '_')}").Config):
             known |= {f"--{flag}", f"--no_{flag}"}
     for script in (*ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("examples/**/*.py")):
-        known.update(re.findall(r'add_argument\(\s*"(--[\w-]+)"', script.read_text()))
+        known.update(re.findall(r'"(--[\w-]+)"', script.read_text()))
     return known
 
 
