@@ -37,6 +37,7 @@ def patch_runtime():
     cuda.is_available = cuda.is_bf16_supported = returning(True)
     cuda.device_count = torch.accelerator.device_count = returning(1)
     cuda.current_device = returning(GPU.index)
+    cuda.max_memory_allocated = returning(0)
     cuda.get_device_properties = properties
     cuda.is_current_stream_capturing = returning(False)
     cuda.Stream = cuda.current_stream = returning(torch.Stream(GPU))
