@@ -94,15 +94,18 @@ def assert_ends_as_the_release_did(run):
     assert_same_records(run)
     expected = Path("expected", run)
     settings = read(expected / "run.json")["settings"]
-    tolerance = 1e-2 if settings["precision"] == "fp16" else 1e-4
+    half = settings["precision"] == "fp16"
     for team in range(settings["num_teams"]):
         for ours, theirs in zip(
             *(rows(each, team, "step") for each in (run, expected)), strict=True
         ):
-            assert_same_row(ours, theirs, tolerance)
+            assert_same_row(ours, theirs, 1e-2 if half else 1e-4)
         part = f"team.{team}.model.safetensors"
         ours, theirs = (load_file(newest(each) / part) for each in (run, expected))
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+        # The key bias has no true gradient. In fp16 it follows each processor's own rounding.
+        for name in [name for name in theirs if half and name.endswith("key.bias")]:
+            del ours[name], theirs[name]
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-3 if half else 1e-4)
 
 
 def test_the_first_release_is_recorded():

@@ -1,4 +1,4 @@
-"""Store what a release writes and accepts, for tests/test_releases.py.
+"""Store what a release writes and accepts, for tests/e2e/test_releases.py.
 
     python tests/releases/record.py CHECKOUT
 
