@@ -248,7 +248,7 @@ def test_refusals(refused, base_options, assets, run, tmp_path, teachers, cached
         ({"teacher_cache": top, "dynamic_masking": True}, "the shards' stored masks"),
         ({"teacher_cache": top, "hidden_weight": 1}, "cannot give --hidden_weight"),
         ({"teacher_cache": top, "teacher_temperature": 2}, "a --teacher_temperature of 2"),
-        ({"teacher_cache": top, "teacher_loss": "kl_divergence"}, "cannot give kl_divergence"),
+        ({"teacher_cache": top, "teacher_loss": "kl_divergence"}, "cannot give reverse_kl"),
     ]:
         assert phrase in refusal(**options)
     again = "cache-teacher", f"--input_file={assets / 'phase1'}", "--output_dir"
