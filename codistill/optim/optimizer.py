@@ -14,6 +14,7 @@ from codistill.optim.norms import Norms, ShardedNorms
 
 OptimizerFactory = Callable[..., torch.optim.Optimizer]
 """Takes the parameter groups, and the keywords `norms`, `lr` and `betas`."""
+States = dict[Tensor, dict[str, Tensor]]
 
 
 class Optimizer:
@@ -75,9 +76,9 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Tensor]:
         """`step`, the count of updates, and each parameter's other state as `KEY.NAME`."""
-        saved = {}
+        saved, states = {}, self._completed(self.inner.state)
         for name, part in self.parts.items():
-            for key, value in self.inner.state.get(part, {}).items():
+            for key, value in states[part].items():
                 if key != "step":
                     alike = value.shape == part.shape
                     saved[f"{key}.{name}"] = sharded_like(
@@ -89,21 +90,28 @@ class Optimizer:
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         """A parameter with no saved state, such as a new projection, starts from zeros."""
-        states: dict[Tensor, dict[str, Tensor]] = {part: {} for part in self.parts.values()}
+        states: States = {part: {} for part in self.parts.values()}
         for entry, value in saved.items():
             key, _, name = entry.partition(".")
             if (weight := self.weights.get(name)) is not None:
                 part = part_for(weight, value) if value.shape == weight.shape else value
                 states[self.parts[name]][key] = part.to(weight.device, copy=True).contiguous()
+        for part, own in self._completed(states).items():
+            if "step" in saved:
+                own["step"] = saved["step"].to(part.device, copy=True)
+            self.inner.state[part] = own
         for group in self.inner.param_groups:
-            keys = {key for part in group["params"] for key in states[part]}
-            for part in group["params"]:
-                own = states[part] or {key: torch.zeros_like(part) for key in keys}
-                if "step" in saved:
-                    own["step"] = saved["step"].to(part.device, copy=True)
-                self.inner.state[part] = own
             if "step" in group:
                 group["step"] = int(saved["step"])
+
+    def _completed(self, states: States) -> States:
+        """With zeros for each parameter that has had no gradient, where its group has state."""
+        completed = {}
+        for group in self.inner.param_groups:
+            keys = {key for part in group["params"] for key in states.get(part, ())} - {"step"}
+            for part in group["params"]:
+                completed[part] = states.get(part) or {key: torch.zeros_like(part) for key in keys}
+        return completed
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
