@@ -14,7 +14,8 @@ FAST = {
     "xlm-roberta": _OFFSET | {"pad_token_id": 1, "hidden_act": "relu"},
     "camembert": _OFFSET | {"type_vocab_size": 2},
     "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 32, "activation": "relu"}
-    | {"dropout": 0.0, "attention_dropout": 0.0, "max_position_embeddings": 48},
+    | {"dropout": 0.0, "attention_dropout": 0.0, "max_position_embeddings": 48}
+    | {"initializer_range": 0.1},
     "modernbert": CLASSIC
     | {"local_attention": 8, "pad_token_id": 0}
     | {f"{role}_token_id": 2 for role in ("bos", "eos", "cls", "sep")},

@@ -127,15 +127,17 @@ def rewrite(path, weights=None, **changes):
         (lambda path: (path.unlink(), path.mkdir()), "Is a directory"),
     ],
 )
-def test_a_bad_file_is_ignored_with_one_warning_until_it_is_mended(tmp_path, capfd, damage, phrase):
+def test_a_bad_file_is_ignored_with_one_warning_until_it_is_mended(
+    tmp_path, caplog, damage, phrase
+):
     expected = dict.fromkeys([0, 1], Expected("model", {"bf16": 40}))
     ours, theirs = (WeightStore(tmp_path, team, expected) for team in (0, 1))
     path, payload = tmp_path / "team.1.safetensors", np.arange(40, dtype=np.uint8)
     theirs._write(payload, "bf16", 1)
     damage(path)
     ours._look(), ours._look()
-    warnings = capfd.readouterr().err.splitlines()
-    assert len(warnings) == 1 and phrase in warnings[0] and str(path) in warnings[0]
+    (warning,) = caplog.messages
+    assert phrase in warning and str(path) in warning
     assert not ours._arrived
 
     shutil.rmtree(path, ignore_errors=True)
