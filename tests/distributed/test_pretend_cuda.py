@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 
+import families
 import pytest
 import torch
 import torch.nn.functional as F
@@ -51,6 +52,12 @@ GLOO_OUT = Allowed(
     ("copy to host",),
     "Ranks that share a GPU have no NCCL, and Gloo sends from the host only.",
 )
+MASK_READ = Allowed(
+    "FallbackBert.forward",
+    ("read a value",),
+    "transformers looks whether the attention mask hides anything, once in each forward pass.",
+    most_in_a_step=2,
+)
 
 
 @dataclass(frozen=True)
@@ -61,10 +68,21 @@ class Fixture:
 
 
 @dataclass(frozen=True)
+class Saved:
+    """An option whose value is the folder of one of `families`."""
+
+    family: str
+    head: bool = True
+
+
+@dataclass(frozen=True)
 class Case:
     ranks: int
-    config: str
-    """One of conftest's. Only "classic" has dropout, and "modern" has a window."""
+    config: str | None
+    """One of conftest's, or None to take --init_checkpoint's.
+
+    Only "classic" has dropout, and "modern" has a window.
+    """
     options: dict
     syncs: tuple[Allowed, ...] = ()
     """Each of these must occur, so that the list keeps no entry that it does not need."""
@@ -116,6 +134,20 @@ MATRIX = {
     "teacher-live-bf16": Case(1, "modern", TEACHER | BF16, resume=True),
     "teacher-ranks": Case(3, "exact", TEACHER | {"teacher_ranks": 2}),
     "teacher-cached": Case(1, "exact", {"teacher_cache": Fixture("cache"), "hidden_weight": 0.5}),
+    "teacher-no-head": Case(1, "modern", {"teacher": Saved("bert", head=False)}),
+    "teacher-no-head-ranks-bf16": Case(
+        3, "exact", {"teacher": Saved("modernbert", head=False), "teacher_ranks": 2} | BF16
+    ),
+    # Other families. ELECTRA and MPNet run through transformers.
+    "roberta-bf16": Case(1, None, {"init_checkpoint": Saved("roberta")} | BF16),
+    "distilbert-under-xlm-roberta": Case(
+        1, None, {"init_checkpoint": Saved("distilbert"), "teacher": Saved("xlm-roberta")}
+    ),
+    "fallback-ddp": Case(2, None, {"init_checkpoint": Saved("electra")}, (MASK_READ,)),
+    "fallback-original-bf16": Case(
+        2, None, {"init_checkpoint": Saved("mpnet")} | SWAP | BF16, (MASK_READ,)
+    ),
+    "fallback-teacher": Case(1, "exact", {"teacher": Saved("mpnet")}, (MASK_READ,)),
 }
 
 
@@ -190,20 +222,26 @@ def losses(run):
 
 @pytest.mark.parametrize("case", MATRIX.values(), ids=MATRIX)
 def test_training_on_the_device(case, train_on_device, train, run, assets, tmp_path, request):
-    options = {"config_file": assets / f"{case.config}.json"}
-    for name, value in case.options.items():
-        options[name] = request.getfixturevalue(value.name) if isinstance(value, Fixture) else value
+    options = {"config_file": case.config and assets / f"{case.config}.json"} | case.options
+    for name, value in options.items():
+        if isinstance(value, Fixture):
+            options[name] = request.getfixturevalue(value.name)
+        elif isinstance(value, Saved):
+            model = families.network(value.family, value.head)
+            options[name] = families.save(model, tmp_path / name, assets / "phase1")
     on_device = partial(train_on_device, case.ranks, case.share_gpu, **options)
     half = "precision" in options
 
     job = on_device().succeeds()
     assert "on cuda" in job.output
     assert ("talk over Gloo" in job.output) == case.share_gpu
-    assert (flash.ANNOUNCEMENT in job.output) == half
+    padded = getattr(case.options.get("init_checkpoint"), "family", None) in families.SLOW
+    assert (flash.ANNOUNCEMENT in job.output) == (half and not padded)
     last = rows(run)[-1]
     assert math.isfinite(last["loss"]) and last["skipped_steps"] == 0
     distils = options.keys() & {"online_distillation", "teacher", "teacher_cache"}
-    assert (last["distillation_loss"] > 0) == bool(distils)
+    headless = not getattr(case.options.get("teacher"), "head", True)
+    assert (last["hidden_loss" if headless else "distillation_loss"] > 0) == bool(distils)
     assert_syncs(job, case.syncs)
 
     if case.follows_the_cpu:

@@ -23,6 +23,11 @@ def returning(value):
     return lambda *args, **kwargs: value
 
 
+def class_making(make):
+    """transformers names these in annotations such as `Stream | None`, which need a class."""
+    return type("Pretend", (), {"__new__": lambda *args, **kwargs: make()})
+
+
 def properties(device=None):
     """Each process sees one GPU. It is its own, unless $PRETEND_CUDA_UUID names a shared one."""
     uuid = os.environ.get("PRETEND_CUDA_UUID", f"GPU-{os.getpid()}")
@@ -40,8 +45,9 @@ def patch_runtime():
     cuda.max_memory_allocated = returning(0)
     cuda.get_device_properties = properties
     cuda.is_current_stream_capturing = returning(False)
-    cuda.Stream = cuda.current_stream = returning(torch.Stream(GPU))
-    cuda.Event = lambda *args, **kwargs: torch.Event(GPU)
+    cuda.current_stream = returning(torch.Stream(GPU))
+    cuda.Stream = class_making(cuda.current_stream)
+    cuda.Event = class_making(lambda: torch.Event(GPU))
     cuda.synchronize = lambda device=None: torch.Stream(GPU).synchronize()
     cuda.stream = cuda.device = returning(nullcontext())
     # The kernels draw from the CPU's generator.

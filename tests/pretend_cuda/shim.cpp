@@ -196,7 +196,7 @@ Tensor& device_copy(Tensor& to, const Tensor& from, bool non_blocking) {
 // Moves one call's arguments to the host, and its results back to the device.
 class HostCall {
  public:
-  bool has_host_tensor = false, has_mask = false;
+  bool has_host_tensor = false, has_mask = false, reads_indices = false;
 
   IValue lower(const IValue& value, bool is_written) {
     if (value.isDevice()) return Device(kCPU);
@@ -207,7 +207,7 @@ class HostCall {
       has_host_tensor |= tensor.dim() > 0 || is_written;
       return value;
     }
-    has_mask |= tensor.scalar_type() == kBool;
+    has_mask |= reads_indices && tensor.scalar_type() == kBool;
     arguments_.emplace_back(tensor, host_alias(tensor));
     return arguments_.back().second;
   }
@@ -254,6 +254,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (const c10::Argument& argument : schema.arguments()) {
     const c10::AliasInfo* alias = argument.alias_info();
     TORCH_CHECK(!alias || alias->isWrite(), name, " makes a view, so shim.cpp must register it");
+    call.reads_indices = argument.name() == "indices";
     *slot = call.lower(*slot, /*is_written=*/alias != nullptr);
     ++slot;
   }
