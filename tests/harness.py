@@ -22,9 +22,10 @@ from codistill.cli import main
 from codistill.utils.options import values
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["codistill.cli.train", "codistill.trainer.launch", "torch._dynamo", "pytest"]
-)
+# A rank that had to import transformers would spend five times as long on that as on its job.
+PRELOAD = ["codistill.cli.train", "codistill.trainer.launch", "torch._dynamo"]
+PRELOAD += ["pytest", "hypothesis", "transformers.modeling_utils"]
+CONTEXT.set_forkserver_preload(PRELOAD)
 PATIENCE = 90
 ROOT = Path(__file__).parents[1]
 

@@ -5,13 +5,9 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
-PRELOAD = [
-    "pretend_cuda.device",
-    "pretend_cuda.hooks",
-    "harness",
-    "codistill.cli.train",
-    "codistill.trainer.launch",
-]
+import harness
+
+PRELOAD = ["pretend_cuda.device", "pretend_cuda.hooks", "harness", *harness.PRELOAD]
 
 
 class Server:
