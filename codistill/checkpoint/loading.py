@@ -10,7 +10,8 @@ from codistill.checkpoint.huggingface import match_weights, read_folder
 from codistill.checkpoint.search import candidates, newest_whole
 from codistill.checkpoint.snapshot import Snapshot
 from codistill.checkpoint.source import SourceFiles
-from codistill.data.vocabulary import Vocabulary, find_vocabulary
+from codistill.data.tokenizer import find_vocabulary
+from codistill.data.vocabulary import Vocabulary
 from codistill.models.base import Bert
 from codistill.models.build import build_empty_model
 from codistill.models.config import BertConfig

@@ -130,7 +130,8 @@ class SnapshotWriter:
         files = {name: about for own, _ in receipts for name, about in own.items()}
         if vocabulary := self.vocabulary:
             vocabulary.write(folder)
-            files |= {name: describe_file(folder / name) for name in VOCABULARY_FILES}
+            written = (name for name in VOCABULARY_FILES if (folder / name).exists())
+            files |= {name: describe_file(folder / name) for name in written}
         if self.source_files:
             self.source_files.write(folder)
             files[SOURCE_FILE] = describe_file(folder / SOURCE_FILE)

@@ -20,15 +20,15 @@ class ModelChoice:
     team: int = option("which team of a run", 0, least=0)
     step: int | None = option("which snapshot of a run (default: the newest)", None, least=0)
     config_file: Path | None = option("the model's JSON, for an older checkpoint", None)
-    vocab_file: Path | None = option("the vocab.txt, if the model has none", None)
+    vocab_file: Path | None = option("a vocab.txt or tokenizer.json, if the model has none", None)
 
     def open(self, shards: str | None = None) -> "SavedModel":
         """The vocabulary of any `shards` tells how much of an older checkpoint's is padding."""
         from codistill.compat.loading import LegacyHints
         from codistill.data.shards import shards_vocabulary
-        from codistill.data.vocabulary import Vocabulary
+        from codistill.data.tokenizer import open_vocabulary
 
-        vocabulary = Vocabulary.read(self.vocab_file) if self.vocab_file else None
+        vocabulary = open_vocabulary(self.vocab_file) if self.vocab_file else None
         known = vocabulary or (shards_vocabulary(shards) if shards else None)
         saved = LegacyHints(self.config_file, known).open(self.model, self.team, self.step)
         if vocabulary and len(vocabulary) > saved.config.vocab_size:

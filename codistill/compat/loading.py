@@ -13,7 +13,8 @@ from codistill.checkpoint.search import candidates
 from codistill.compat.checkpoint import Checkpoint, checkpoint_files
 from codistill.compat.names import from_legacy, vocabulary_rows
 from codistill.compat.tensorflow import find_prefix, read_tensorflow
-from codistill.data.vocabulary import Vocabulary, find_vocabulary
+from codistill.data.tokenizer import find_vocabulary
+from codistill.data.vocabulary import Vocabulary
 from codistill.models.config import MOST_PADDING, BertConfig, read_config
 from codistill.utils.errors import InputError
 from codistill.utils.presets import find_preset

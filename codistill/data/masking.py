@@ -1,4 +1,4 @@
-"""80/10/10 masking, for `prepare` and for `--dynamic_masking`."""
+"""80/10/10 masking, for `prepare`, for `--dynamic_masking` and for token shards."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from codistill.data.rows import Rows
-from codistill.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.data.vocabulary import Vocabulary
 from codistill.utils.errors import InputError
 
 
@@ -17,19 +17,17 @@ class Masker:
     """[CLS] and [SEP], which are never masked."""
     replacements: np.ndarray
     """The tokens that may stand in for a masked one."""
-    continuations: np.ndarray | None = None
-    """For whole-word masking, the tokens that go on with the word before them."""
+    word_parts: tuple[np.ndarray, np.ndarray] | None = None
+    """For whole-word masking, as the vocabulary gives them."""
 
     @classmethod
     def from_vocabulary(cls, vocabulary: Vocabulary, whole_words: bool) -> Self:
-        ids = vocabulary.ids
-        special = [ids[token] for token in SPECIAL_TOKENS.values()]
-        pieces = [n for n, token in enumerate(vocabulary.tokens) if token.startswith("##")]
+        ids = vocabulary.special_ids
         return cls(
-            mask_id=ids["[MASK]"],
-            separators=(ids["[CLS]"], ids["[SEP]"]),
-            replacements=np.setdiff1d(np.arange(len(vocabulary)), special),
-            continuations=np.array(pieces, int) if whole_words else None,
+            mask_id=ids["mask"],
+            separators=(ids["cls"], ids["sep"]),
+            replacements=np.delete(np.arange(len(vocabulary)), vocabulary.reserved_ids),
+            word_parts=vocabulary.word_parts() if whole_words else None,
         )
 
     @classmethod
@@ -61,10 +59,11 @@ class Masker:
         eligible &= (tokens != self.separators[0]) & (tokens != self.separators[1])
         noise = _noise(seed, np.arange(rows.size) if keys is None else keys, tokens.shape[1])
         priority = (noise >> np.uint64(1)).astype(np.int64)
-        if self.continuations is None:
+        if self.word_parts is None:
             chosen = _choose_tokens(priority, eligible, counts)
         else:
-            continues = np.isin(tokens, self.continuations)
+            continuing, open_ended = (part.take(tokens, mode="clip") for part in self.word_parts)
+            continues = continuing & np.roll(open_ended, 1, axis=1)
             chosen = _choose_words(priority, eligible, continues, counts)
 
         draw = _mix(noise[chosen])

@@ -29,7 +29,8 @@ from codistill.data.hdf5 import (
     read_block,
 )
 from codistill.data.rows import Rows, spans
-from codistill.data.vocabulary import Vocabulary, find_vocabulary
+from codistill.data.tokenizer import find_vocabulary
+from codistill.data.vocabulary import Vocabulary
 from codistill.utils.errors import InputError
 
 _SPLIT = re.compile(r"training|(?<![a-z])test")

@@ -1,20 +1,24 @@
-"""WordPiece vocabularies: reading, training, and the tokenizer that goes with one."""
+"""A vocabulary and its tokenizer, in BERT's own form: WordPiece tokens in a `vocab.txt`."""
 
+import hashlib
+import json
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import WordPieceTrainer
 
-from codistill.utils.errors import InputError
+from codistill.utils.errors import InputError, abridged, warn_once
 from codistill.utils.files import read_json, read_text
 from codistill.utils.storage import write_json, write_text
 
-VOCABULARY_FILES = ("vocab.txt", "tokenizer_config.json")
+SETTINGS_FILE = "tokenizer_config.json"
+VOCABULARY_FILES = ("vocab.txt", "tokenizer.json", SETTINGS_FILE)
 SPECIAL_TOKENS = {
     "pad_token": "[PAD]",
     "unk_token": "[UNK]",
@@ -48,16 +52,11 @@ class Vocabulary:
                 f"{path}: line {tokens.index('') + 1} is blank, which would shift every later "
                 "token's id; remove it, or put a token there"
             )
-        beside = path.with_name("tokenizer_config.json")
-        settings = read_json(beside) if beside.exists() else {}
-        for key in ("do_lower_case", "strip_accents", "tokenize_chinese_chars"):
-            if not isinstance(settings.get(key), bool | None):
-                raise InputError(f"{beside}: {key} must be true or false, not {settings[key]!r}")
+        settings = read_settings(path.parent)
         if lowercase is None:
             lowercase = settings.get("do_lower_case")
         if lowercase is None:
-            words = (token for token in tokens if token[0] + token[-1] not in ("[]", "<>"))
-            lowercase = all(word == word.lower() for word in words)
+            lowercase = _is_uncased(tokens, path)
         chinese = settings.get("tokenize_chinese_chars") is not False
         return cls(tuple(tokens), lowercase, settings.get("strip_accents"), chinese)
 
@@ -86,10 +85,49 @@ class Vocabulary:
     def ids(self) -> dict[str, int]:
         return {token: index for index, token in enumerate(self.tokens)}
 
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        return SPECIAL_TOKENS
+
     @cached_property
     def special_ids(self) -> dict[str, int]:
-        """By role: "pad", "unk", "cls", "sep" and "mask"."""
-        return {role.removesuffix("_token"): self.ids[t] for role, t in SPECIAL_TOKENS.items()}
+        """By role: "pad", "cls", "sep", "mask" and, if there is one, "unk"."""
+        return {role.removesuffix("_token"): self.ids[t] for role, t in self.special_tokens.items()}
+
+    @property
+    def reserved_ids(self) -> list[int]:
+        """The tokens that never stand in for a masked one."""
+        return sorted(self.special_ids.values())
+
+    @property
+    def is_wordpiece(self) -> bool:
+        return True
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The number of tokens, and a hash of which token has which id."""
+        return self._fingerprint(len(self))
+
+    def reads(self, fingerprint: str) -> bool:
+        """Whether that vocabulary's ids mean the same here. This one may have added tokens."""
+        size = fingerprint.partition(":")[0]
+        longer = size.isdigit() and int(size) < len(self)
+        return fingerprint == (self._fingerprint(int(size)) if longer else self.fingerprint)
+
+    def extends(self, other: "Vocabulary") -> bool:
+        return self.reads(other.fingerprint)
+
+    def _fingerprint(self, size: int) -> str:
+        # A token that is listed twice has only its later id.
+        tokens = [t if self.ids[t] == n else "" for n, t in enumerate(self.tokens[:size])]
+        return f"{size}:{hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:32]}"
+
+    def word_parts(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each token: whether it can go on with a word, and whether a word can go on from it."""
+        return np.char.startswith(self.tokens, "##"), np.ones(len(self), bool)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(self.tokens[number] for number in ids).replace(" ##", "")
 
     def export(self, folder: Path, max_length: int, token_types: bool) -> None:
         """Write what `AutoTokenizer` loads, for a model that takes token types or does not."""
@@ -124,23 +162,42 @@ class Vocabulary:
             settings["strip_accents"] = self.strip_accents
         if not self.split_chinese:
             settings["tokenize_chinese_chars"] = False
-        write_json(folder / "tokenizer_config.json", {"do_lower_case": self.lowercase, **settings})
+        usual = {"do_lower_case": self.lowercase, "tokenizer_class": "BertTokenizer"}
+        write_json(folder / SETTINGS_FILE, usual | settings)
         write_text(folder / "vocab.txt", "".join(f"{token}\n" for token in self.tokens))
 
 
-def find_vocabulary(folder: Path) -> Vocabulary | None:
-    path = folder / "vocab.txt"
-    return Vocabulary.read(path) if path.is_file() else None
+def read_settings(folder: Path) -> dict[str, Any]:
+    path = folder / SETTINGS_FILE
+    settings = read_json(path) if path.exists() else {}
+    for key in ("do_lower_case", "strip_accents", "tokenize_chinese_chars"):
+        if not isinstance(settings.get(key), bool | None):
+            raise InputError(f"{path}: {key} must be true or false, not {settings[key]!r}")
+    return settings
 
 
 def check_same_vocabulary(
     of_shards: Vocabulary | None, shards: str, of_model: Vocabulary | None, model: str
 ) -> None:
-    if of_shards and of_model and of_shards.tokens != of_model.tokens:
+    if of_shards and of_model and not of_model.extends(of_shards):
         raise InputError(
             f"the data in {shards} has another vocabulary than {model}; "
-            "prepare it with that model's vocab.txt as --vocab_file"
+            "prepare it with that model as --tokenizer"
         )
+
+
+def _is_uncased(tokens: Sequence[str], path: Path) -> bool:
+    """A cased vocabulary has capital letters by themselves, or many words with capitals."""
+    words = [token for token in tokens if token[0] + token[-1] not in ("[]", "<>")]
+    capitals = [word for word in words if word != word.lower()]
+    if any(len(word) == 1 for word in capitals) or len(capitals) > 0.01 * len(words):
+        return False
+    if capitals:
+        warn_once(
+            f"{path} is taken as uncased, so no text gives its {abridged(capitals)}; if it is "
+            f'cased, write {{"do_lower_case": false}} in a {SETTINGS_FILE} beside it'
+        )
+    return True
 
 
 def _pipeline(model: models.Model, lowercase: bool, **unusual: Any) -> Tokenizer:

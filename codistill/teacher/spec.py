@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from codistill.data.rows import Rows
-from codistill.data.vocabulary import Vocabulary, check_same_vocabulary, find_vocabulary
+from codistill.data.tokenizer import find_vocabulary
+from codistill.data.vocabulary import Vocabulary, check_same_vocabulary
 from codistill.models.base import Bert
 from codistill.models.config import MOST_PADDING, BertConfig, parse_config
 from codistill.teacher.cache import Cache

@@ -18,7 +18,8 @@ from codistill.compat.loading import LegacyHints
 from codistill.compat.resume import initial_moments
 from codistill.config import TrainConfig
 from codistill.data.shards import shards_vocabulary, training_vocabulary
-from codistill.data.vocabulary import Vocabulary, check_same_vocabulary, find_vocabulary
+from codistill.data.tokenizer import find_vocabulary
+from codistill.data.vocabulary import Vocabulary, check_same_vocabulary
 from codistill.models.base import Bert
 from codistill.models.build import build_meta_model, build_model
 from codistill.models.config import MOST_PADDING, BertConfig, read_config
