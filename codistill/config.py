@@ -85,7 +85,11 @@ class TrainConfig:
             raise InputError(f"{aside}{error}") from None
 
     def as_json(self) -> dict[str, Any]:
-        resolved = {"num_teams": self.num_teams, "distillation_loss": self.distill.loss_name}
+        resolved: dict[str, Any] = {
+            "num_teams": self.num_teams,
+            "distillation_loss": self.distill.loss_name,
+        }
+        resolved["text"] = list(map(str, self.data.text))
         used = (item for item in (values(self) | resolved).items() if item[0] not in UNUSED)
         return {name: str(value) if isinstance(value, Path) else value for name, value in used}
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from codistill.utils.options import free, option
 
+_DATA_OPTIONS = {"text", "input_weights", "max_seq_length", "masked_lm_prob"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class InitConfig:
@@ -51,5 +53,7 @@ class CheckpointConfig:
     def allowed_changes(self) -> set[str]:
         names = {name.strip(" -") for name in self.allow_changes.split(",")} - {""}
         names = {{"input_file": "data", "config_file": "model"}.get(name, name) for name in names}
+        names |= {"max_steps"} if names & {"epochs", "max_tokens"} else set()
+        names |= {"data"} if names & _DATA_OPTIONS else set()
         names |= {"teacher"} if "teacher_cache" in names else set()
         return names | ({"models"} if "model" in names else set())

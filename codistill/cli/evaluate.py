@@ -18,6 +18,9 @@ class Config(ModelChoice):
     input_file: str = option("a folder, glob or zip; its 'test' shards are used if it has any")
     num_eval_examples: int = option("rows to use, at most", 10_000, least=1)
     eval_batch_size: int = option("rows at a time", 64, least=1)
+    max_seq_length: int | None = option(
+        "the tokens in a sample of token shards (default: as prepared)", None, least=5
+    )
     precision: PrecisionName = option("auto is bf16 where that is faster", "fp32")
 
 
@@ -38,15 +41,18 @@ def run(argv: Sequence[str]) -> None:
         logger.warning(f"no shard in {source} has 'test' in its name; using the others")
     batches = held_out_rows(
         splits.for_evaluation,
-        limits_of(saved.config),
+        limits_of(saved.config, vocabulary=saved.vocabulary or shards_vocabulary(source)),
         config.num_eval_examples,
         config.eval_batch_size,
+        config.max_seq_length,
     )
     if (first := next(batches, None)) is None:
         raise InputError(f"no rows to evaluate in {source}")
     device = accelerator()
     precision = choose_precision(config.precision, device, saved.config.hidden_size)
     results = evaluate(saved.model().to(device), chain([first], batches), precision)
+    if splits.for_evaluation[0].holds_tokens:
+        results.pop("eval_nsp_accuracy", None)
     if not math.isfinite(results["eval_mlm_loss"]):
         logger.warning(
             f"{saved.origin}'s loss is not finite, so it has diverged; try an earlier --step"

@@ -8,6 +8,8 @@ from codistill.utils.errors import InputError
 from codistill.utils.flags import parse
 from codistill.utils.options import option
 
+_PROMPT_TOKENS = 32
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config(ModelChoice):
@@ -26,12 +28,17 @@ def run(argv: Sequence[str]) -> None:
         raise InputError("give sentences that contain [MASK], or an --input_file")
     saved = config.open()
     if saved.vocabulary is None:
-        raise InputError(f"{saved.origin} has no vocab.txt; give it as --vocab_file")
+        raise InputError(
+            f"{saved.origin} has no vocab.txt or tokenizer.json; give it as --vocab_file"
+        )
     model, tokenizer = saved.model(), saved.vocabulary.model_tokenizer()
     for text in config.text:
+        text = text.replace("[MASK]", saved.vocabulary.special_tokens["mask_token"])
         print(show_predictions(model, saved.vocabulary, tokenizer.encode(text).ids))
     if config.input_file:
         shards = evaluation_shards(config.input_file, saved.vocabulary, saved.origin)
-        rows = held_out_rows(shards, limits_of(saved.config), config.num_examples, batch_size=1)
+        limits = limits_of(saved.config, vocabulary=saved.vocabulary)
+        length = min(_PROMPT_TOKENS, limits.max_length)
+        rows = held_out_rows(shards, limits, config.num_examples, batch_size=1, length=length)
         for ids, answer in held_out_prompts(rows, saved.vocabulary):
             print(f"{show_predictions(model, saved.vocabulary, ids)}   (it was: {answer})")

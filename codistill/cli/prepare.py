@@ -1,4 +1,10 @@
-"""Turn text into a vocabulary, training shards and a held-out shard."""
+"""Turn text into a tokenizer, training shards and a held-out shard.
+
+For example, with a published model's tokenizer, or with a new one:
+
+  codistill prepare my_corpus --output_dir shards --tokenizer FacebookAI/roberta-base
+  codistill prepare my_corpus --output_dir shards --tokenizer_type bpe --vocab_size 32768
+"""
 
 from collections.abc import Sequence
 
@@ -12,8 +18,4 @@ def run(argv: Sequence[str]) -> None:
     config = parse(Config, flags, "prepare", __doc__)
     from codistill.data.prepare import prepare
 
-    made = prepare(config)
-    print(
-        f"{config.output_dir}: {made.training_rows:,} training rows, "
-        f"{made.test_rows:,} held-out rows, {made.vocab_size:,} tokens in vocab.txt"
-    )
+    print(f"{config.output_dir}: {prepare(config)}")

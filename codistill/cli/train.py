@@ -1,6 +1,10 @@
 """Pretrain an encoder, as one team or as several that codistil. The same command again resumes.
 
-For example, two teams of a small model, on shards from `codistill prepare`:
+For example, to go on with a published model on your own text:
+
+  codistill train --text my_corpus --init_checkpoint FacebookAI/roberta-base --output_dir runs/mine
+
+Or two teams of a small new model, on shards from `codistill prepare`:
 
   codistill train --input_file shards --config_file modern-tiny --output_dir runs/first \\
       --online_distillation weights --burnin_steps 500 --max_steps 2500 \\
@@ -17,8 +21,11 @@ from codistill.compat.dialects import translate
 from codistill.config import TrainConfig as Config
 from codistill.distributed.environment import launched
 from codistill.utils.errors import InputError, logger
-from codistill.utils.flags import overridden, parse
-from codistill.utils.options import build, values
+from codistill.utils.flags import given_values, overridden, parse
+from codistill.utils.options import build, replace, values
+
+_FROM_TRAINED_WEIGHTS = ("init_checkpoint", "init_teacher_layers", "resume_from", "phase2")
+_LENGTHS = ("max_steps", "epochs", "max_tokens")
 
 
 def parse_train_config(
@@ -29,6 +36,20 @@ def parse_train_config(
     tables = {None: True, "phase2": "--phase2" in argv}
     flags = said.defaults + expand_recipe(said.flags, Config, tables)
     config = parse(Config, flags, "train", __doc__)
+    if bool(config.data.text) == bool(config.data.input_file):
+        raise InputError(
+            "give either --text, or --input_file for prepared shards (see codistill train --help)"
+        )
+    if config.data.text:
+        usual = ["--recipe=continue"] if config.init.init_checkpoint else ["--eval_on_start"]
+        flags = expand_recipe(usual, Config, tables) + flags
+    if len(sources := dict.fromkeys(given_values(argv, "--input_file"))) > 1:
+        flags.append(f"--input_file={','.join(sources)}")
+    config = parse(Config, flags, "train", __doc__)
+    # Of the ways to give the run's length, the last one wins, as a flag wins over a recipe.
+    named = (flag.partition("=")[0].removeprefix("--") for flag in reversed(flags))
+    last = next((name for name in named if name in _LENGTHS), None)
+    config = replace(config, **{name: None for name in _LENGTHS[1:] if name != last})
     asked = config.parallel.num_ranks
     ranks = me.world_size if me else asked or config.fewest_ranks
     if asked not in (None, ranks):
@@ -36,9 +57,7 @@ def parse_train_config(
     meant = said.adjusted(values(config) | {"num_ranks": ranks}, partial(config.team_size, ranks))
     for note in said.notes:
         report(note)
-    trained = any(
-        map(meant.get, ("init_checkpoint", "init_teacher_layers", "resume_from", "phase2"))
-    )
+    trained = any(map(meant.get, _FROM_TRAINED_WEIGHTS))
     if not trained and not any(flag.startswith("--learning_rate") for flag in flags):
         report(
             f"the default --learning_rate of {meant['learning_rate']:g} barely trains a model from "

@@ -6,7 +6,7 @@ from typing import Literal
 
 from codistill.utils.options import free, option
 
-UNUSED = ("max_seq_length", "max_predictions_per_seq", "bert_model", "local_rank")
+UNUSED = ("max_predictions_per_seq", "bert_model", "local_rank")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,6 @@ class LegacyConfig:
     checkpoint_prefix: str | None = free("resume only from MLPerf's files with this prefix", None)
     mlperf_log: bool = free("print MLPerf's log lines", False)
     json_summary: Path | None = free("also write the first team's rows here, as DLLogger", None)
-    max_seq_length: int | None = free("unused, since the shards decide it", None)
     max_predictions_per_seq: int | None = free("unused, since the shards decide it", None)
     bert_model: str | None = free("unused, since --config_file decides the model", None)
     local_rank: int | None = free("unused, since the launcher's environment decides it", None)

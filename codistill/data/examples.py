@@ -1,14 +1,20 @@
-"""The work that `prepare` gives each process: passages to tokens to masked rows on disk."""
+"""The work of `prepare` for sentence pairs: passages to tokens to masked rows on disk."""
 
+import gc
+import multiprocessing
+import os
+import signal
 from array import array
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
 from random import Random
 
 import numpy as np
+from tqdm import tqdm
 
 from codistill.data.config import PrepareConfig
 from codistill.data.hdf5 import append_rows
@@ -18,10 +24,14 @@ from codistill.data.rows import Rows
 from codistill.data.spool import partition, read_spool
 from codistill.data.vocabulary import Vocabulary
 from codistill.data.words import WordCache
+from codistill.utils.errors import InputError
+from codistill.utils.host import available_cores, end_with_parent, reuse_freed_memory
 from codistill.utils.seeds import derive_seed
 
 PIECE_BYTES = 1 << 20
 """Text in memory at a time. Random second segments come from within a piece."""
+MAX_GROUPS = 256
+"""Past this, more text does not mean more files."""
 
 # Shorter sentences, such as "Yes.", recur by chance and do not count as text in common.
 _DISTINCT_TOKENS = 4
@@ -29,6 +39,22 @@ _DISTINCT_TOKENS = 4
 # A maker is sent to a worker anew with each task. These last as long as the worker does.
 _word_cache = lru_cache(1)(WordCache)
 _masker = lru_cache(1)(Masker.from_vocabulary)
+
+
+def write_pairs(
+    spool: Path,
+    training: np.ndarray,
+    test: np.ndarray,
+    vocabulary: Vocabulary,
+    config: PrepareConfig,
+) -> tuple[int, int]:
+    """Write shards beside the spool, and return how many rows each split has."""
+    maker = ShardMaker(config, vocabulary, spool)
+    test_spans = maker.tokenise(test)
+    training_rows, shared = _write_training(maker, training, fingerprints(test_spans))
+    if not training_rows:
+        raise InputError(f"no sentence pairs could be made from {config.text[0]}; add text")
+    return training_rows, maker.write(list(without(test_spans, shared)), "test_0")
 
 
 def fingerprints(spans: Sequence[Span]) -> set[int]:
@@ -57,7 +83,7 @@ class ShardMaker:
     def tokenise(self, entries: np.ndarray) -> list[Span]:
         spans, words = [], _word_cache(self.vocabulary)
         for passage in read_spool(self.spool, entries):
-            if sentences := list(filter(None, words.encode(passage.sentences))):
+            if sentences := list(filter(None, words.encode(passage.text.split("\n")))):
                 spans.append(Span(sentences, *passage[1:]))
         return spans
 
@@ -92,11 +118,11 @@ class ShardMaker:
             counts = np.clip(np.rint(rows.lengths * config.masked_lm_prob), 1, slots).astype(int)
             masker = _masker(self.vocabulary, config.whole_word_masking)
             path = self.spool.with_name(f"corpus_{name}.hdf5")
-            append_rows(path, masker.mask(rows, counts, seed), slots)
+            append_rows(path, masker.mask(rows, counts, seed), slots, self.vocabulary.fingerprint)
         return len(pairs)
 
     def _rows(self, pairs: Sequence[Pair]) -> Rows:
-        cls, sep = (array("i", [self.vocabulary.ids[token]]) for token in ("[CLS]", "[SEP]"))
+        cls, sep = (array("i", [self.vocabulary.special_ids[role]]) for role in ("cls", "sep"))
         tokens = np.zeros((len(pairs), self.config.max_seq_length), np.int32)
         turns = np.array([len(pair.first) + 2 for pair in pairs])
         lengths = turns + [len(pair.second) + 1 for pair in pairs]
@@ -116,3 +142,35 @@ def _cut(sentences: list[array], room: int) -> Iterator[array]:
         else:
             step = room // 2
             yield from (sentence[start : start + step] for start in range(0, len(sentence), step))
+
+
+def _write_training(
+    maker: ShardMaker, training: np.ndarray, held_out: set[int]
+) -> tuple[int, set[int]]:
+    total = int(training["size"].sum())
+    groups = partition(training, max(PIECE_BYTES, -(-total // MAX_GROUPS)))
+    workers = min(len(groups), maker.config.num_workers or available_cores())
+    work = partial(maker.write_training, held_out=np.fromiter(held_out, int))
+    rows, shared = 0, set[int]()
+    spawn = multiprocessing.get_context("spawn")  # The tokenizer's threads do not survive a fork.
+    pool = ProcessPoolExecutor(workers, spawn, initializer=_start_worker)
+    try:
+        results = (pool.map if workers > 1 else map)(work, range(len(groups)), groups)
+        for count, seen in tqdm(results, "shards", len(groups), disable=None):
+            rows += count
+            shared |= seen
+    except BaseException:
+        for worker in pool._processes.values():  # Otherwise each would finish its group first.
+            worker.kill()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return rows, shared
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    end_with_parent()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    gc.set_threshold(1 << 20)  # It would search millions of lists of tokens, and find no cycle.
+    reuse_freed_memory()

@@ -35,7 +35,7 @@ _BY_NAME = {
     re.compile(r".*\.mds(\.\w+)?"): "MosaicML streaming",
     re.compile(r".*_(document|sentence)\.bin"): "Megatron indexed",
 }
-REMEDY = "only HDF5 shards are read, which `codistill prepare` makes from text"
+REMEDY = "give text and tables as --text, or make shards of them with `codistill prepare`"
 
 
 def format_named(name: PurePath) -> str | None:

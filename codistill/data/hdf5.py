@@ -10,6 +10,7 @@ import numpy as np
 
 from codistill.data.ragged import padded, unpacked
 from codistill.data.rows import Rows
+from codistill.data.vocabulary import Vocabulary
 from codistill.utils.errors import InputError
 
 FORMAT_VERSION = 1
@@ -37,6 +38,15 @@ class Limits(NamedTuple):
     max_length: int
     segments: int | None
     """None for a model that ignores segments."""
+    vocabulary: Vocabulary | None = None
+    """The model's, if it is known."""
+
+    def check_tokenizer(self, fingerprint: str | None, prefix: str = "") -> None:
+        if fingerprint and self.vocabulary and not self.vocabulary.reads(fingerprint):
+            raise InputError(
+                f"{prefix}it was made with another tokenizer than the one in use; prepare its "
+                "text again, with the model as --tokenizer"
+            )
 
 
 class Block(NamedTuple):
@@ -73,8 +83,11 @@ class _DeferredErrors(io.FileIO):
             raise self.error
 
 
-def append_rows(path: Path, rows: Rows, slots: int) -> None:
-    """Add rows to a shard, creating it if need be. `slots` is the most masks in a row."""
+def append_rows(path: Path, rows: Rows, slots: int, tokenizer: str | None = None) -> None:
+    """Add rows to a shard, creating it if need be.
+
+    `slots` is the most masks in a row, and `tokenizer` the fingerprint of the one that made them.
+    """
     row, column = np.nonzero(rows.labels >= 0)
     slot = np.arange(len(row)) - np.searchsorted(row, row)
     positions, ids = np.zeros((2, rows.size, slots), np.int32)
@@ -87,6 +100,8 @@ def append_rows(path: Path, rows: Rows, slots: int) -> None:
         h5py.File(raw, mode) as file,
     ):
         file.attrs["codistill_format"] = FORMAT_VERSION
+        if tokenizer:
+            file.attrs["tokenizer"] = tokenizer
         for (name, dtype), array in zip(_DATASETS.items(), arrays, strict=True):
             width = array.shape[1:]
             if name not in file:

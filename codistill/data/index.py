@@ -27,7 +27,8 @@ class RowIndex:
     """A shard is known by its path, size and time of change. Its checks depend on the limits."""
 
     def __init__(self, source: str, shards: Sequence[Shard], limits: Limits) -> None:
-        key = repr((FORMAT_VERSION, os.path.abspath(source), tuple(limits)))
+        tokenizer = limits.vocabulary and limits.vocabulary.fingerprint
+        key = repr((FORMAT_VERSION, os.path.abspath(source), limits[:3], tokenizer))
         name = hashlib.sha256(key.encode()).hexdigest()[:32]
         self.path = cache_folder() / "row-index" / f"{name}.json"
         stamp = cache(_stamp)  # All of a zip's members share one.

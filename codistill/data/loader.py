@@ -1,6 +1,7 @@
 """From requests for samples to rows, ahead of the training loop."""
 
 import signal
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,11 @@ class Request(NamedTuple):
     parts: int = 1
     """The rows are dealt into this many parts, of which only `part` is wanted."""
 
+    def own_slice(self) -> tuple[int, int]:
+        """The part's first sample and size, where samples are so alike that none need be dealt."""
+        size = self.size // self.parts
+        return self.first + self.part * size, size
+
     def deal(self, lengths: np.ndarray) -> np.ndarray:
         """The part's rows. Longest first, they go to and fro, which evens out the tokens."""
         if self.parts == 1:
@@ -34,8 +40,30 @@ class Request(NamedTuple):
         return np.sort(np.argsort(-lengths, kind="stable")[mine])
 
 
-class Samples(Dataset):
+class SampleSource(Dataset, ABC):
     """The rows for a request. They depend on nothing else, such as who reads them or when."""
+
+    @abstractmethod
+    def read(self, request: Request) -> Rows:
+        """A row for each sequence. A packed sample brings several."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close any open files. The next `read` opens them again."""
+
+    def load(self, request: Request) -> Any:
+        """What `prefetch` yields. A subclass may add to the rows."""
+        return self.read(request)
+
+    def __getitem__(self, request: Request) -> Any:
+        try:
+            return self.load(request)
+        except InputError as error:
+            return error  # Raised in a worker, it would arrive wrapped in a traceback.
+
+
+class Samples(SampleSource):
+    """Rows as HDF5 shards store them, or with fresh masks."""
 
     def __init__(
         self,
@@ -53,7 +81,6 @@ class Samples(Dataset):
             yield shard, block, *self.reader.sequences(shard, block, index)
 
     def read(self, request: Request) -> Rows:
-        """A row for each sequence. A sample from a packed shard brings several."""
         runs = [
             (self.reader.block(s, b).take(n), counts) for s, b, n, counts in self.locate(request)
         ]
@@ -67,20 +94,13 @@ class Samples(Dataset):
             rows = self.masker.mask(rows, (rows.labels >= 0).sum(1), request.seed, keys[dealt])
         return rows
 
-    def load(self, request: Request) -> Any:
-        """What `prefetch` yields. A subclass may add to the rows."""
-        return self.read(request)
-
-    def __getitem__(self, request: Request) -> Any:
-        try:
-            return self.load(request)
-        except InputError as error:
-            return error  # Raised in a worker, it would arrive wrapped in a traceback.
+    def close(self) -> None:
+        self.reader.close()
 
 
-def prefetch(samples: Samples, requests: Iterable[Request], workers: int) -> Iterator[Any]:
+def prefetch(samples: SampleSource, requests: Iterable[Request], workers: int) -> Iterator[Any]:
     """Answer the requests in order, from `workers` processes that read ahead."""
-    samples.reader.close()  # HDF5 handles do not survive a fork.
+    samples.close()  # HDF5 handles do not survive a fork.
     loader = DataLoader(
         samples,
         batch_size=None,

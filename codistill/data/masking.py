@@ -8,6 +8,7 @@ import numpy as np
 from codistill.data.rows import Rows
 from codistill.data.vocabulary import Vocabulary
 from codistill.utils.errors import InputError
+from codistill.utils.seeds import GOLDEN, split_mix
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Masker:
             continues = continuing & np.roll(open_ended, 1, axis=1)
             chosen = _choose_words(priority, eligible, continues, counts)
 
-        draw = _mix(noise[chosen])
+        draw = split_mix(noise[chosen])
         fate, substitute = draw % np.uint64(10), draw // np.uint64(10)
         random = self.replacements[substitute % np.uint64(len(self.replacements))]
         masked = tokens.copy()
@@ -102,16 +103,5 @@ def _choose_words(
 
 def _noise(seed: int, keys: np.ndarray, width: int) -> np.ndarray:
     """64 random bits for each cell, from its own coordinates, whichever rows come with it."""
-    keys = _mix(_mix(keys.astype(np.uint64)) ^ np.uint64(seed))
-    return _mix(keys[:, None] + np.arange(width, dtype=np.uint64) * _GOLDEN)
-
-
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-
-
-def _mix(x: np.ndarray) -> np.ndarray:
-    """The SplitMix64 hash."""
-    x = x + _GOLDEN
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    keys = split_mix(split_mix(keys.astype(np.uint64)) ^ np.uint64(seed))
+    return split_mix(keys[:, None] + np.arange(width, dtype=np.uint64) * GOLDEN)

@@ -1,9 +1,10 @@
 """Any tokenizer that a `tokenizer.json` describes: WordPiece, BPE or Unigram."""
 
+import codecs
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -54,13 +55,18 @@ class PretrainedTokenizer(Vocabulary):
     @classmethod
     def read(cls, path: Path, lowercase: bool | None = None) -> Self:
         """The settings beside the file overrule it, as they do in transformers."""
-        try:
-            tokenizer = Tokenizer.from_buffer(path.read_bytes())
-        except ValueError as error:
-            raise InputError(f"{path} is not a tokenizer.json: {error}") from error
         names = path.with_name("special_tokens_map.json")
         settings = (read_json(names) if names.exists() else {}) | read_settings(path.parent)
-        return cls.of(tokenizer, settings, str(path), lowercase)
+        return cls._parsed(path.read_bytes(), json.dumps(settings), str(path), lowercase)
+
+    @classmethod
+    @lru_cache(4)  # A job asks several times, and a large tokenizer takes seconds.
+    def _parsed(cls, data: bytes, settings: str, origin: str, lowercase: bool | None) -> Self:
+        try:
+            tokenizer = Tokenizer.from_buffer(data.removeprefix(codecs.BOM_UTF8))
+        except ValueError as error:
+            raise InputError(f"{origin} is not a tokenizer.json: {error}") from error
+        return cls.of(tokenizer, json.loads(settings), origin, lowercase)
 
     @classmethod
     def of(
@@ -179,7 +185,7 @@ def _special_tokens(tokenizer: Tokenizer, settings: dict[str, Any], origin: str)
             f"{origin} puts {' '.join(frame)} around a text; expected one token before it and "
             "one after it, such as [CLS] and [SEP]"
         )
-    known = dict(zip(("cls_token", "sep_token"), frame, strict=False))
+    known: dict[str, Any] = dict(zip(("cls_token", "sep_token"), frame, strict=False))
     known["unk_token"] = getattr(tokenizer.model, "unk_token", None)
     found = {}
     for role, other in zip(SPECIAL_TOKENS, ("", "", "bos_token", "eos_token", ""), strict=True):
@@ -198,5 +204,6 @@ def _special_tokens(tokenizer: Tokenizer, settings: dict[str, Any], origin: str)
 
 
 def _framing(tokenizer: Tokenizer, special: dict[str, str]) -> processors.PostProcessor:
-    sep, cls = ((t, tokenizer.token_to_id(t)) for t in map(special.get, ("sep_token", "cls_token")))
+    ids = tokenizer.get_vocab()
+    sep, cls = ((special[role], ids[special[role]]) for role in ("sep_token", "cls_token"))
     return processors.BertProcessing(sep, cls)

@@ -29,13 +29,14 @@ from codistill.data.hdf5 import (
     read_block,
 )
 from codistill.data.rows import Rows, spans
-from codistill.data.tokenizer import find_vocabulary
+from codistill.data.tokenizer import find_vocabulary, has_vocabulary, open_vocabulary
+from codistill.data.tokens import SUFFIX
 from codistill.data.vocabulary import Vocabulary
 from codistill.utils.errors import InputError
 
 _SPLIT = re.compile(r"training|(?<![a-z])test")
 _PART = re.compile(r"(?<![a-z])part(?![a-z])")
-_HDF5_SUFFIXES = (".hdf5", ".h5", ".hdf")
+_SHARD_SUFFIXES = (".hdf5", ".h5", ".hdf", SUFFIX)
 _COMPANION_SUFFIXES = (
     ".txt",
     ".json",
@@ -63,6 +64,11 @@ class Shard(NamedTuple):
     path: Path
     member: str | None = None
     """Its name inside `path`, if that is a zip."""
+
+    @property
+    def holds_tokens(self) -> bool:
+        """Whether it is a token shard, and not HDF5."""
+        return (self.member or self.path.name).endswith(SUFFIX)
 
     def __str__(self) -> str:
         return f"{self.path}:{self.member}" if self.member else str(self.path)
@@ -98,14 +104,27 @@ def find_shards(source: str) -> Splits:
         hidden = any(part.startswith((".", "__MACOSX")) for part in name.parts)
         words = _SPLIT.findall(str(name))
         suffix = name.suffix.lower()
-        likely = words or suffix in _HDF5_SUFFIXES or _PART.search(name.name)
+        likely = words or suffix in _SHARD_SUFFIXES or _PART.search(name.name)
         if likely and not hidden and suffix not in _COMPANION_SUFFIXES and not format_named(name):
             found[words[-1] if words else None].append(shard)
     if other and not any(found.values()):
         raise InputError(f"{source} holds {other} data; {REMEDY}")
     if not any(found.values()):
         raise InputError(f"no shards in {source}; `codistill prepare` makes them from text")
-    return Splits(found["training"] or found[None], found["test"])
+    splits = Splits(found["training"] or found[None], found["test"])
+    check_one_kind(splits.training + splits.test)
+    return splits
+
+
+def check_one_kind(shards: Sequence[Shard]) -> None:
+    kinds = {shard.holds_tokens: shard for shard in shards}
+    if len(kinds) > 1:
+        raise InputError(
+            f"{kinds[True]} holds tokens and {kinds[False]} holds sentence pairs, which cannot be "
+            "used together; prepare all the text with one --shard_format"
+        )
+    if True in kinds and kinds[True].member:
+        raise InputError(f"token shards are not read in a zip; unzip {kinds[True].path}")
 
 
 def _candidates(source: str) -> Iterator[tuple[Shard, PurePosixPath]]:
@@ -143,14 +162,14 @@ def source_folder(source: str) -> Path:
 
 
 def shards_vocabulary(source: str) -> Vocabulary | None:
-    """The vocab.txt nearest above each shard, within `source`. They must all be the same."""
+    """The tokenizer nearest above each shard, within `source`. They must all be the same."""
     root, splits = source_folder(source), find_shards(source)
     nearest: set[Path] = set()
     for folder in {shard.path.parent for shard in splits.training + splits.test}:
         above = [each for each in (folder, *folder.parents) if each.is_relative_to(root)]
-        nearest.update([each for each in above if (each / "vocab.txt").is_file()][:1])
-    found = {folder / "vocab.txt": find_vocabulary(folder) for folder in sorted(nearest)}
-    _check_alike({str(path): each and each.tokens for path, each in found.items()})
+        nearest.update([each for each in above if has_vocabulary(each)][:1])
+    found = {folder: find_vocabulary(folder) for folder in sorted(nearest)}
+    _check_alike({str(path): each and each.fingerprint for path, each in found.items()})
     for path in {shard.path for shard in splits.training if shard.member}:
         with _explained(path), zipfile.ZipFile(path) as archive:
             members = [m for m in archive.infolist() if f"/{m.filename}".endswith("/vocab.txt")]
@@ -159,17 +178,23 @@ def shards_vocabulary(source: str) -> Vocabulary | None:
 
 
 def training_vocabulary(config: DataConfig) -> Vocabulary | None:
-    if config.vocab_file:
-        return Vocabulary.read(config.vocab_file)
-    return shards_vocabulary(config.input_file)
+    if given := config.tokenizer or config.vocab_file:
+        return open_vocabulary(given)
+    return sources_vocabulary(config.sources)
+
+
+def sources_vocabulary(sources: Sequence[str]) -> Vocabulary | None:
+    found = {source: each for source in sources if (each := shards_vocabulary(source))}
+    _check_alike({source: each.fingerprint for source, each in found.items()})
+    return next(iter(found.values()), None)
 
 
 def _check_alike(vocabularies: Mapping[str, object]) -> None:
     for (first, ours), (second, theirs) in pairwise(vocabularies.items()):
         if ours != theirs:
             raise InputError(
-                f"{first} and {second} differ, so their shards cannot be used together; "
-                "prepare all the text with one --vocab_file"
+                f"the vocabularies of {first} and {second} differ, so their shards cannot be used "
+                "together; prepare all the text with one --tokenizer"
             )
 
 
@@ -223,6 +248,7 @@ class Reader:
         """Check a shard's layout and its first block."""
         with _explained(self.shards[shard]):
             rows = check_layout(file := self._opened(shard).file)
+            self.limits.check_tokenizer(file.attrs.get("tokenizer"))
             if not rows:
                 return Summary(0, [*file["input_ids"].shape, 0][1], 0)
         ids = self.block(shard, 0).input_ids

@@ -17,21 +17,21 @@ INDEX = np.dtype([("key", "u8"), ("offset", "u8"), ("size", "u8"), ("document", 
 
 
 class Passage(NamedTuple):
-    """Consecutive sentences of one document."""
+    """A stretch of one document."""
 
-    sentences: list[str]
+    text: str
     document: int
     start: int
     stop: int
     """Where it lies in the spool. The passage that continues it starts here."""
 
 
-def write_spool(sentences: Iterable[str | None], path: Path, seed: int) -> np.ndarray:
-    """Store sentences, among which None ends a document. Return the index, shuffled by key."""
+def write_spool(passages: Iterable[tuple[int, str]], path: Path, seed: int) -> np.ndarray:
+    """Store passages, each given with its document. Return the index, shuffled by key."""
     index, salt = array("Q"), str(seed).encode()
     with path.open("wb") as spool:
-        for document, passage in _passages(sentences):
-            text = "\n".join(passage).encode(errors="ignore")
+        for document, passage in passages:
+            text = passage.encode(errors="ignore")
             key = int.from_bytes(blake2b(text, digest_size=8, key=salt).digest(), "little")
             index.extend((key, spool.tell(), len(text), document))
             spool.write(text)
@@ -40,7 +40,8 @@ def write_spool(sentences: Iterable[str | None], path: Path, seed: int) -> np.nd
     return entries
 
 
-def _passages(sentences: Iterable[str | None]) -> Iterator[tuple[int, list[str]]]:
+def sentence_passages(sentences: Iterable[str | None]) -> Iterator[tuple[int, str]]:
+    """From sentences, among which None ends a document, to passages with a sentence a line."""
     passage: list[str] = []
     document = size = 0
     for sentence in sentences:
@@ -49,7 +50,7 @@ def _passages(sentences: Iterable[str | None]) -> Iterator[tuple[int, list[str]]
                 passage.append(part)
                 size += len(part)
             if passage and (part is None or size >= PASSAGE_CHARACTERS):
-                yield document, passage
+                yield document, "\n".join(passage)
                 passage, size = [], 0
         document += sentence is None
 
@@ -70,7 +71,7 @@ def read_spool(path: Path, entries: np.ndarray) -> Iterator[Passage]:
         for entry in entries:
             _, offset, size, document = entry.item()
             spool.seek(offset)
-            yield Passage(spool.read(size).decode().split("\n"), document, offset, offset + size)
+            yield Passage(spool.read(size).decode(), document, offset, offset + size)
 
 
 def partition(entries: np.ndarray, size: int) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Reading every row of some shards, to describe them and to find the bad ones."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -7,7 +8,10 @@ import numpy as np
 
 from codistill.data.hdf5 import Limits
 from codistill.data.shards import Reader, Shard, Splits
+from codistill.data.tokens import Header, TokenStream
 from codistill.utils.errors import InputError
+
+_TOKENS_AT_A_TIME = 1 << 22
 
 
 def survey(splits: Splits, limits: Limits) -> Iterator[tuple[str, bool]]:
@@ -16,7 +20,9 @@ def survey(splits: Splits, limits: Limits) -> Iterator[tuple[str, bool]]:
         totals, bad = np.zeros(4, int), 0
         for shard in shards:
             try:
-                line, counts = _describe(shard, limits)
+                line, counts = (_describe_tokens if shard.holds_tokens else _describe)(
+                    shard, limits
+                )
             except InputError as error:
                 bad += 1
                 yield f"BAD {error}", False
@@ -24,7 +30,8 @@ def survey(splits: Splits, limits: Limits) -> Iterator[tuple[str, bool]]:
                 totals += counts
                 yield f"ok  {shard}  {line}", True
         if shards:
-            yield f"{split}: {len(shards) - bad:,} sound, {bad:,} bad; {_counted(*totals)}", not bad
+            counted = f"{totals[2]:,} tokens" if shards[0].holds_tokens else _counted(*totals)
+            yield f"{split}: {len(shards) - bad:,} sound, {bad:,} bad; {counted}", not bad
 
 
 def _describe(shard: Shard, limits: Limits) -> tuple[str, np.ndarray]:
@@ -37,6 +44,22 @@ def _describe(shard: Shard, limits: Limits) -> tuple[str, np.ndarray]:
             highest = max(highest, block.input_ids.max(), block.labels.max())
         about = f"{reader.kind(0)}, {_counted(*counts)}, longest {longest}, highest id {highest}"
     return about, counts
+
+
+def _describe_tokens(shard: Shard, limits: Limits) -> tuple[str, np.ndarray]:
+    header, checksum, highest = Header.read(shard.path), 0, 0
+    limits.check_tokenizer(header.tokenizer, f"{shard}: ")
+    with closing(TokenStream([shard.path], [header])) as stream:
+        for start in range(0, stream.size, _TOKENS_AT_A_TIME):
+            part = stream.read(np.array([start]), min(_TOKENS_AT_A_TIME, stream.size - start))
+            checksum = zlib.crc32(part.astype(header.dtype).tobytes(), checksum)
+            highest = max(highest, part.max())
+    if checksum != header.crc32:
+        raise InputError(f"{shard} fails its checksum; replace or remove it")
+    if highest >= limits.vocab_size:
+        raise InputError(f"{shard} has token id {highest}, outside the model's vocab_size")
+    about = f"{header.tokens:,} tokens in {header.documents:,} documents, highest id {highest}"
+    return about, np.array([0, 0, header.tokens, 0])
 
 
 def _counted(rows: int, sequences: int, tokens: int, masked: int) -> str:

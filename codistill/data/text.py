@@ -46,7 +46,10 @@ def _folder_texts(folder: Path, exclude: Path) -> list[Path]:
     skipped: dict[Path, str | None] = {}
     for file in sorted(folder.rglob("*")):
         hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        if hidden or not file.is_file() or file.resolve().parent == exclude != folder.resolve():
+        ours = file.resolve().is_relative_to(exclude) and not folder.resolve().is_relative_to(
+            exclude
+        )
+        if hidden or ours or not file.is_file():
             continue
         if (
             file.name == "dataset_dict.json"

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from codistill.data.pretrained import PretrainedTokenizer
-from codistill.data.vocabulary import SETTINGS_FILE, Vocabulary
+from codistill.data.vocabulary import SETTINGS_FILE, Vocabulary, read_settings
 from codistill.utils.errors import InputError
+from codistill.utils.files import read_json
 from codistill.utils.hub import SLOW_TOKENIZER_FILES, locate
 
 
@@ -19,8 +20,15 @@ def find_vocabulary(folder: Path, lowercase: bool | None = None) -> Vocabulary |
         return PretrainedTokenizer.read(path, lowercase)
     if any((folder / name).is_file() for name in SLOW_TOKENIZER_FILES):
         return _converted(folder, lowercase)
-    path = folder / "vocab.txt"
-    return Vocabulary.read(path, lowercase) if path.is_file() else None
+    if not (path := folder / "vocab.txt").is_file():
+        return None
+    plain = Vocabulary.read(path, lowercase)
+    if not (path := folder / "added_tokens.json").is_file():
+        return plain
+    tokenizer, added = plain.model_tokenizer(), read_json(path)
+    tokenizer.add_tokens(sorted(added, key=added.__getitem__))
+    settings = read_settings(folder)
+    return PretrainedTokenizer.of(tokenizer, settings, str(folder), plain.lowercase)
 
 
 def open_vocabulary(source: str | Path, lowercase: bool | None = None) -> Vocabulary:

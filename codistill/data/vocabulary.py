@@ -123,7 +123,7 @@ class Vocabulary:
         return f"{size}:{hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:32]}"
 
     def word_parts(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each token: whether it can go on with a word, and whether a word can go on from it."""
+        """For each token: whether it may continue a word, and whether another may continue it."""
         return np.char.startswith(self.tokens, "##"), np.ones(len(self), bool)
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -10,14 +10,22 @@ _MOST_CHARACTERS = 1 << 21
 
 
 class WordCache:
-    """No step of BERT's tokenizer looks across a space, so a word's ids are always the same."""
+    """No step of BERT's tokenizer looks across a space, so a word's ids are always the same.
+
+    Other tokenizers may, so they are given whole sentences.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = vocabulary.text_tokenizer()
+        self._by_word = type(vocabulary) is Vocabulary
+        self._space = "" if vocabulary.is_wordpiece else " "  # A sentence follows another.
         self._ids: dict[str, bytes] = {}
         self._characters = 0
 
     def encode(self, sentences: Sequence[str]) -> list[array]:
+        if not self._by_word:
+            encodings = self._tokenizer.encode_batch_fast([self._space + s for s in sentences])
+            return [array("i", encoding.ids) for encoding in encodings]
         if self._characters > _MOST_CHARACTERS:
             self._ids, self._characters = {}, 0
         split = [sentence.split(" ") for sentence in sentences]

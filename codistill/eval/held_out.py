@@ -1,6 +1,7 @@
 """Loss and accuracy on held-out rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,7 +10,9 @@ from torch import Tensor
 from codistill.data.hdf5 import Limits
 from codistill.data.rows import Rows
 from codistill.data.shards import Reader, Shard, find_shards, shards_vocabulary
+from codistill.data.tokens import Header
 from codistill.data.vocabulary import Vocabulary, check_same_vocabulary
+from codistill.data.windows import TokenSamples
 from codistill.distributed.teams import Teams
 from codistill.eval.agreement import Agreement
 from codistill.losses import VocabShard
@@ -20,6 +23,23 @@ from codistill.models.batch import Batch
 from codistill.optim.precision import autocast
 
 
+class HeldOut(NamedTuple):
+    """One source's."""
+
+    name: str
+    share: float
+    batches: list[Rows]
+
+
+def combined(sources: Sequence[HeldOut], results: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Means that weigh the sources as training does, and then each source's own loss."""
+    if len(sources) == 1:
+        return results[0]
+    each, total = list(zip(sources, results, strict=True)), sum(s.share for s in sources)
+    means = {key: sum(s.share * own[key] for s, own in each) / total for key in results[0]}
+    return means | {f"eval_mlm_loss/{s.name}": own["eval_mlm_loss"] for s, own in each}
+
+
 def evaluation_shards(source: str, vocabulary: Vocabulary | None, owner: str) -> list[Shard]:
     """The held-out shards in `source`, which must have `owner`'s vocabulary."""
     check_same_vocabulary(shards_vocabulary(source), source, vocabulary, owner)
@@ -27,9 +47,17 @@ def evaluation_shards(source: str, vocabulary: Vocabulary | None, owner: str) ->
 
 
 def held_out_rows(
-    shards: Sequence[Shard], limits: Limits, most: int, batch_size: int
+    shards: Sequence[Shard], limits: Limits, most: int, batch_size: int, length: int | None = None
 ) -> Iterator[Rows]:
-    """The first `most` rows of `shards`, in batches, with the masks that they were saved with."""
+    """The first `most` rows of `shards`, in batches, with the masks that they were saved with.
+
+    Token shards give samples of `length` tokens, with masks that are the same every time.
+    """
+    if shards and shards[0].holds_tokens:
+        paths = [shard.path for shard in shards]
+        samples = TokenSamples(paths, list(map(Header.read, paths)), limits, length)
+        yield from samples.in_order(most, batch_size)
+        return
     reader = Reader(shards, limits)
     try:
         for block in reader.in_order():

@@ -58,6 +58,8 @@ class ConsoleSink(MetricsSink):
         unused |= {"mlm_loss"} if row.get("mlm_loss") == row.get("loss") else set()
         parts = [f"team {self.team}"] * (self.team is not None) + [f"step {step}/{self.last_step}"]
         parts += [_SHOWN[name].format(row[name]) for name in _SHOWN if name in row.keys() - unused]
+        sources = (name for name in row if name.startswith("eval_mlm_loss/"))
+        parts += [f"{name.partition('/')[2]} {row[name]:.3f}" for name in sources]
         if "elapsed_seconds" in row:
             parts.append(f"peak {_peak_bytes(self.device) / 2**30:.1f} GiB")
             parts += self._eta(step, row["elapsed_seconds"]) if self.bar.disable else []

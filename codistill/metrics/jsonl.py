@@ -39,11 +39,13 @@ def rows_until(path: Path, step: int) -> Iterator[dict[str, Any]]:
 
 
 class JsonLinesSink(MetricsSink):
-    def __init__(self, run: Path, team: int, phase: int, step: int) -> None:
-        """The rows after `step` are dropped, since they will come again."""
+    def __init__(self, run: Path, team: int, phase: int, step: int, begins: bool) -> None:
+        """The rows that will come again are dropped: those after `step`, or all of a phase that
+        `begins` here."""
         self.labels, path = {"phase": phase, "team": team}, metrics_path(run, team)
         if path.exists():
-            write_text(path, "".join(json.dumps(row) + "\n" for row in rows_until(path, step)))
+            kept = (r for r in rows_until(path, step) if not (begins and r.get("phase") == phase))
+            write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
         self.file = path.open("ab", buffering=0)
 
     def write(self, step: int, row: Row) -> None:

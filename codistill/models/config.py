@@ -5,19 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from codistill.data.hdf5 import Limits
+from codistill.data.vocabulary import Vocabulary
 from codistill.models.fallback_config import FallbackConfig
 from codistill.models.families import FAMILIES, HUGE, BertConfig, ClassicConfig, ModernConfig
 from codistill.utils.errors import InputError, did_you_mean, warn_once
 from codistill.utils.files import read_json
 
 
-def limits_of(*configs: BertConfig) -> Limits:
+def limits_of(*configs: BertConfig, vocabulary: Vocabulary | None = None) -> Limits:
     """What all of these models can take."""
     segments = [config.token_types for config in configs if config.token_types]
     return Limits(
         min(config.vocab_size for config in configs),
         min(config.max_length for config in configs),
         min(segments, default=None),
+        vocabulary,
     )
 
 

@@ -34,6 +34,10 @@ class ScheduleConfig:
     """Learning rate"""
 
     max_steps: int = option("the updates in this phase", 1000, least=1, common=True)
+    epochs: float | None = free(
+        "the length as each team's passes over the data", None, above=0, most=1e9, common=True
+    )
+    max_tokens: int | None = free("the length as the tokens that each team sees", None, least=1)
     learning_rate: float = option("the peak learning rate", 5e-5, least=0, common=True)
     warmup_proportion: float = option(
         "the share of the steps that warm up", 0.01, least=0, most=1, common=True

@@ -50,7 +50,13 @@ def fill_cache(
     precision = choose_precision(config.precision, device, model.config.hidden_size)
     teacher.check_vocabulary(shards_vocabulary(source), source)
     shards = find_shards(source).training
-    with closing(Reader(shards, limits_of(model.config))) as reader, ExitStack() as stack:
+    if shards and shards[0].holds_tokens:
+        raise InputError(
+            f"{source} holds token shards, whose masks are new every time, so no cache can serve "
+            "them; give `codistill train` the --teacher itself, or prepare --shard_format pairs"
+        )
+    limits = limits_of(model.config, vocabulary=teacher.vocabulary)
+    with closing(Reader(shards, limits)) as reader, ExitStack() as stack:
         summaries = [list(reader.summary(n)) for n in range(len(shards))]
         if not any(rows for rows, *_ in summaries):
             raise InputError(f"no training rows in {source}")

@@ -146,7 +146,9 @@ def build_sinks(
 ) -> Sequence[MetricsSink]:
     run, first = config.checkpoint.output_dir, team == config.job_teams[0]
     steps = range(state.step, state.phase_start + config.schedule.max_steps)
-    sinks: list[MetricsSink] = [JsonLinesSink(run, team, state.phase, state.step)]
+    sinks: list[MetricsSink] = [
+        JsonLinesSink(run, team, state.phase, state.step, not state.phase_step)
+    ]
     if config.metrics.tensorboard:
         sinks.append(TensorBoardSink(run, team, state.step))
     if first:

@@ -6,6 +6,7 @@ from codistill.models.build import parameter_count
 from codistill.models.config import BertConfig
 from codistill.teacher.spec import TeacherSpec
 from codistill.trainer.builders import build_schedule
+from codistill.trainer.data import TrainingData
 from codistill.trainer.spec import RunSpec
 from codistill.trainer.teacher import hidden_weight, teacher_divergence
 
@@ -20,7 +21,6 @@ def describe(spec: RunSpec, device: str) -> str:
     shards = config.parallel.tensor_parallel_size
     layout = f", vocabulary in {shards} shards" * (shards > 1) + ", FSDP" * config.parallel.fsdp
     layout += ", compiled" * config.runtime.compile
-    rows = spec.settings["data"]["rows"]
     schedule = build_schedule(config)
     every = f"a snapshot every {saving.every:,} steps"
     held_out = sum(part.size for part in spec.held_out)
@@ -36,15 +36,20 @@ def describe(spec: RunSpec, device: str) -> str:
         "schedule": f"phase {saving.phase}, {steps:,} steps of {config.optimizer.name}: "
         f"warm-up to {schedule.peak:g} over {schedule.warmup * schedule.steps:,.0f}, "
         f"then decay of power {schedule.power:g}",
-        "shards": f"{len(spec.shards):,} in {config.data.input_file}: {rows:,} rows of up to "
-        f"{max(summary.length for summary in spec.summaries)} tokens, "
-        f"{'fresh' if spec.masker else 'stored'} masks, "
-        f"{steps * batch / rows:.2g} epochs a team",
+        "shards": f"\n{'':14}".join(_sources(spec.data, steps * batch)),
         "held out": f"{held_out:,} rows" if held_out else "nothing",
         "output": f"{saving.output_dir}, {'no snapshots' if saving.skip_checkpoint else every}",
     }
     notes = [f"{'note':13} {note}" for note in spec.notes]
     return "\n".join([f"{name:13} {text}" for name, text in lines.items()] + notes)
+
+
+def _sources(data: TrainingData, samples: int) -> list[str]:
+    return [
+        f"{source.about}, {f'{share:.0%} of the samples, ' * (share < 1)}"
+        f"{samples * share / source.size:.2g} epochs a team"
+        for source, share in zip(data.sources, data.shares, strict=True)
+    ]
 
 
 def _model(model: BertConfig) -> str:

@@ -27,10 +27,10 @@ def _shards(path: Path, config_file: Path | None) -> bool:
     splits = find_shards(str(path))
     vocabulary = shards_vocabulary(str(path))
     size = len(vocabulary) if vocabulary else None
-    limits = Limits(size or 1 << 31, 1 << 31, 1 << 7)
+    limits = Limits(size or 1 << 31, 1 << 31, 1 << 7, vocabulary)
     if config_file:
         config = find_preset(config_file, ".json", "--config_file")
-        limits = limits_of(read_config(config, size))
+        limits = limits_of(read_config(config, size), vocabulary=vocabulary)
     damaged = False
     for line, sound in survey(splits, limits):
         print(line, flush=True)

@@ -1,6 +1,8 @@
 """From a config to running ranks: this process as one of them, or new ones on this machine."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -12,6 +14,7 @@ from codistill.trainer.describe import describe
 from codistill.trainer.memory import check_memory
 from codistill.trainer.run import run_rank
 from codistill.trainer.spec import build_run_spec
+from codistill.trainer.text import with_prepared_text
 from codistill.utils.errors import logger
 
 
@@ -22,7 +25,8 @@ def launch(config: TrainConfig, argv: Sequence[str], notes: Sequence[str] = ()) 
     for note in notes if first else ():
         logger.warning(note)
     if config.dry_run:
-        spec = build_run_spec(config, ranks, device)
+        with TemporaryDirectory() as scratch:
+            spec = build_run_spec(with_prepared_text(config, Path(scratch)), ranks, device)
         if first:
             print(describe(spec, device.type))
         return
@@ -31,5 +35,5 @@ def launch(config: TrainConfig, argv: Sequence[str], notes: Sequence[str] = ()) 
     if me or ranks == 1:
         run_rank(config)
     else:  # Refuse bad input once, and not on every rank.
-        check_memory(build_run_spec(config, ranks, device), device, ranks)
+        check_memory(build_run_spec(with_prepared_text(config), ranks, device), device, ranks)
         launch_locally(argv, ranks)

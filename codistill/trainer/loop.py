@@ -9,8 +9,9 @@ import torch.distributed as dist
 from codistill import Teams, flat_dist_call
 from codistill.checkpoint.snapshot import TrainState
 from codistill.checkpoint.writer import Part, SnapshotWriter, lend_shards
+from codistill.data.rows import Rows
 from codistill.distributed.watchdog import Watchdog
-from codistill.eval.held_out import evaluate
+from codistill.eval.held_out import combined, evaluate
 from codistill.metrics.meter import Meter
 from codistill.metrics.sinks import MetricsSink
 from codistill.trainer.builders import build_schedule, build_sinks, build_train_module
@@ -53,6 +54,9 @@ class Trainer(ExitStack):
     def train(self) -> TrainState:
         """Run to the end of the phase, or to the step agreed after a signal, and save there."""
         config, checkpoint = self.config, self.config.checkpoint
+        held_out = self.spec.data.held_out
+        if held_out and config.eval.eval_on_start and not self.state.phase_step:
+            self._evaluate()
         while self.state.step < self.spec.stop_step and self.watchdog.may_begin(
             self.state.step + 1
         ):
@@ -64,7 +68,7 @@ class Trainer(ExitStack):
                 peers = self.train_module.codistiller.report()
                 self._record(self.meter.row() | peers | {"learning_rate": lr})
             marked = config.legacy.evaluation_due(self.state.samples, config.data.train_batch_size)
-            if self.spec.held_out and (self._due(config.eval.eval_steps) or marked):
+            if held_out and (self._due(config.eval.eval_steps) or marked):
                 self._evaluate()
             if self._due(checkpoint.every, checkpoint.first_checkpoint_step):
                 with self.timers("snapshot"):
@@ -118,16 +122,19 @@ class Trainer(ExitStack):
 
     def _evaluate(self) -> None:
         self.watchdog.waiting_for("the evaluation, in which all teams take part")
-        batches, teams = self.spec.held_out, self.teams
-        share = batches[teams.team_rank :: teams.team_size]
-        fillers = [None] * (len(batches[:: teams.team_size]) - len(share)) * self.dims.sharded
-        model, precision = self.train_module.model, self.spec.precision
+        sources = self.spec.data.held_out
         with self.timers("evaluation"), torch.compiler.set_stance("force_eager"):
-            results = evaluate(model, [*share, *fillers], precision, teams)
+            results = combined(sources, [self._evaluate_on(each.batches) for each in sources])
         self.train_module.replica.reshard()
         self._record(results)
         if self.config.eval.reaches_target(results) and self.state.step < self.spec.stop_step:
             self.watchdog.stop_here()
+
+    def _evaluate_on(self, batches: list[Rows]) -> dict[str, float]:
+        teams = self.teams
+        share = batches[teams.team_rank :: teams.team_size]
+        fillers = [None] * (len(batches[:: teams.team_size]) - len(share)) * self.dims.sharded
+        return evaluate(self.train_module.model, [*share, *fillers], self.spec.precision, teams)
 
     def _stop_if_diverged(self) -> None:
         scale, limit = self.train_module.loss_scale, self.config.precision.max_skipped_steps

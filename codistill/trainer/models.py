@@ -17,7 +17,7 @@ from codistill.checkpoint.source import SourceFiles
 from codistill.compat.loading import LegacyHints
 from codistill.compat.resume import initial_moments
 from codistill.config import TrainConfig
-from codistill.data.shards import shards_vocabulary, training_vocabulary
+from codistill.data.shards import sources_vocabulary, training_vocabulary
 from codistill.data.tokenizer import find_vocabulary
 from codistill.data.vocabulary import Vocabulary, check_same_vocabulary
 from codistill.models.base import Bert
@@ -41,8 +41,14 @@ class TeamModels:
 
     @classmethod
     def choose(
-        cls, config: TrainConfig, resume: ResumePoint, teacher: TeacherSpec | None, notes: list[str]
+        cls,
+        config: TrainConfig,
+        resume: ResumePoint,
+        teacher: TeacherSpec | None,
+        notes: list[str],
+        pairs: bool,
     ) -> Self:
+        """Without sentence `pairs` in the data, no model has a next-sentence head."""
         teams = range(config.num_teams)
         initial = [_initial(config, team) for team in teams if resume.snapshot is None]
         vocabulary = _vocabulary(config, next(iter(initial), None), resume, notes)
@@ -55,6 +61,13 @@ class TeamModels:
         else:
             saved = [each.config if each else None for each in initial]
         configs = _configs(config, size, saved)
+        if not pairs:
+            if resume.snapshot and any(c and c != c.without_next_sentence() for c in saved):
+                raise InputError(
+                    f"{resume.snapshot.folder} has a next-sentence head, which token shards cannot "
+                    "train; use a new --output_dir, with that run as --init_checkpoint"
+                )
+            configs = [each.without_next_sentence() for each in configs]
         _check_teams_fit(config, configs)
         check_support(config, configs, teacher, vocabulary, notes)
         for team in config.job_teams if resume.snapshot is None else ():
@@ -171,15 +184,16 @@ def _vocabulary(
     config: TrainConfig, initial: SavedModel | None, resume: ResumePoint, notes: list[str]
 ) -> Vocabulary | None:
     own = training_vocabulary(config.data)
-    beside = shards_vocabulary(config.data.input_file) if config.data.vocab_file else None
-    if own and beside and own.tokens != beside.tokens:
-        notes.append(
-            f"--vocab_file is used, though the vocab.txt in {config.data.input_file} differs"
-        )
+    flag = "--tokenizer" if config.data.tokenizer else config.data.vocab_file and "--vocab_file"
+    beside = sources_vocabulary(config.data.sources) if flag else None
+    if own and beside and not own.extends(beside):
+        notes.append(f"{flag} is used, though the vocabulary in {config.data.input_file} differs")
     inherited, origin = (initial.vocabulary, initial.origin) if initial else (None, "")
     if resume.snapshot:
         inherited, origin = find_vocabulary(resume.snapshot.folder), str(resume.snapshot.folder)
     check_same_vocabulary(own, config.data.input_file, inherited, origin)
+    if own and inherited and len(own) < len(inherited):  # The model's has added tokens.
+        return own if initial and len(inherited) > initial.config.vocab_size else inherited
     return own or inherited
 
 

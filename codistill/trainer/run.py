@@ -23,6 +23,7 @@ from codistill.trainer.loop import Trainer
 from codistill.trainer.memory import check_memory
 from codistill.trainer.spec import RunSpec, build_run_spec, reached_target
 from codistill.trainer.teacher import open_teacher
+from codistill.trainer.text import export_once, prepare_on_first_rank, set_export_aside
 from codistill.utils.errors import InputError, abridged
 from codistill.utils.storage import await_file
 
@@ -31,6 +32,13 @@ _GROUP_TIMEOUT_MARGIN = 20
 
 
 def run_rank(config: TrainConfig) -> None:
+    # The other ranks need not wait for the export.
+    if _train(config) and config.data.text and not config.checkpoint.skip_checkpoint:
+        export_once(config)
+
+
+def _train(config: TrainConfig) -> bool:
+    """Whether this is the first rank of a job that has finished its phase."""
     run = config.checkpoint.output_dir
     timeout = timedelta(seconds=config.parallel.timeout + _GROUP_TIMEOUT_MARGIN)
     context = init_distributed(run, timeout)
@@ -48,6 +56,8 @@ def run_rank(config: TrainConfig) -> None:
             stack.enter_context(locked(run, config.distill.folder, config.distill.team_index))
         _check_shared(run, context)
 
+        if config.data.text:
+            config = prepare_on_first_rank(config, watchdog)
         watchdog.waiting_for("the shards and snapshots to be checked")
         spec = _agree(
             build_run_spec(config, context.world_size, context.device, among_ranks), context
@@ -58,10 +68,11 @@ def run_rank(config: TrainConfig) -> None:
         if start.step >= spec.stop_step:
             if first:
                 print(f"{run}: phase {start.phase} has reached step {start.step}")
-            return
+            return first and _finished(spec, start.step)
         if first:
             print(describe(spec, context.device.type), flush=True)
             claim(run, spec.record, start.step)
+            set_export_aside(config)
         barrier()
 
         watchdog.waiting_for("the models to be built")
@@ -87,6 +98,11 @@ def run_rank(config: TrainConfig) -> None:
                 more = f", having reached an accuracy of {config.eval.target_mlm_accuracy:g}"
             wrote = end.step > start.step and not config.checkpoint.skip_checkpoint
             print(f"saved {saved}{more}" if wrote else f"stopped at step {end.step}", flush=True)
+    return first and _finished(spec, end.step)
+
+
+def _finished(spec: RunSpec, step: int) -> bool:
+    return step >= spec.last_step or reached_target(spec.config, step)
 
 
 def _check_same(kind: str, values: dict[str, Any]) -> None:

@@ -1,9 +1,7 @@
 """Everything that a job will use, worked out and checked before its first step."""
 
-import zlib
-from contextlib import closing
+import math
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -18,24 +16,21 @@ from codistill.compat.optimizers import import_apex
 from codistill.compat.resume import LegacyResume
 from codistill.config import TrainConfig
 from codistill.data.hdf5 import Limits
-from codistill.data.index import RowIndex
-from codistill.data.loader import Samples
-from codistill.data.masking import Masker
+from codistill.data.loader import SampleSource
 from codistill.data.rows import Rows
-from codistill.data.shards import Reader, Shard, Summary, find_shards, training_vocabulary
+from codistill.data.shards import check_one_kind, find_shards, training_vocabulary
 from codistill.distributed.runtime import check_compiler
 from codistill.distributed.startup import Share, alone
-from codistill.eval.held_out import evaluation_shards, held_out_rows
 from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.metrics.tensorboard import import_tensorboard
 from codistill.models.config import limits_of
 from codistill.optim.precision import choose_precision
-from codistill.teacher.cache import CachedSamples
 from codistill.teacher.spec import TeacherSpec
+from codistill.trainer.data import TrainingData, open_data
 from codistill.trainer.models import TeamModels
 from codistill.trainer.teacher import choose_teacher
 from codistill.utils.errors import InputError
-from codistill.utils.options import values
+from codistill.utils.options import replace
 
 
 @dataclass(frozen=True)
@@ -46,10 +41,7 @@ class RunSpec:
     teacher: TeacherSpec | None
     limits: Limits
     precision: str
-    shards: list[Shard]
-    summaries: list[Summary]
-    masker: Masker | None
-    held_out: list[Rows]
+    data: TrainingData
     resume: ResumePoint
     on_target: bool
     """Whether the run has already reached `--target_mlm_accuracy`."""
@@ -71,23 +63,20 @@ class RunSpec:
 
     @property
     def settings(self) -> dict:
-        """What decides the run's course. The data is known by its contents, not by its path."""
-        data = {
-            "rows": sum(summary.rows for summary in self.summaries),
-            "shards": len(self.shards),
-            "checksum": zlib.crc32(repr([tuple(each) for each in self.summaries]).encode()),
-        }
-        inputs = {"data": data, "teacher": self.teacher and self.teacher.setting}
+        """What decides the run's course."""
+        inputs = {"data": self.data.setting, "teacher": self.teacher and self.teacher.setting}
         return self.config.settings() | self.models.settings(self.config) | inputs
 
     @property
     def record(self) -> RunRecord:
         return RunRecord(self.settings, self.config.as_json())
 
-    def samples(self) -> Samples:
-        if self.teacher and self.teacher.cache:
-            return CachedSamples(self.shards, self.limits, self.teacher.cache)
-        return Samples(self.shards, self.summaries, self.limits, self.masker)
+    @property
+    def held_out(self) -> list[Rows]:
+        return [batch for source in self.data.held_out for batch in source.batches]
+
+    def samples(self) -> SampleSource:
+        return self.data.samples()
 
 
 def build_run_spec(
@@ -107,31 +96,22 @@ def build_run_spec(
         check_compiler(device)
     if config.metrics.tensorboard:
         import_tensorboard()
-    splits = share(find_shards, [config.data.input_file])[0]
+    splits = share(find_shards, config.data.sources)
     resume = _resume_point(config, notes, share)
+    if _began_on_the_last_source_alone(config, resume):
+        config, splits = replace(config, input_file=config.data.sources[-1]), splits[-1:]
+        notes.append(f"this run began on {config.data.input_file} alone, and goes on with that")
+    check_one_kind(shards := [shard for each in splits for shard in each.training + each.test])
 
     teacher = None
     if config.teacher.enabled:
         teacher = share(lambda _: choose_teacher(config, device), [None])[0]
-    models = TeamModels.choose(config, resume, teacher, notes)
-    vocabulary = models.vocabulary
-    limits = limits_of(*models.configs, *([teacher.config] if teacher else []))
-
-    with closing(Reader(splits.training, limits)) as reader:
-        summaries = _summaries(config.data.input_file, reader, share)
-        filled = [index for index, summary in enumerate(summaries) if summary.rows]
-        if not filled:
-            raise InputError(
-                f"no training rows in {config.data.input_file}; "
-                "training shards have 'training' in their names"
-            )
-        notes += _copies(splits.training, summaries)
-        masker = _masker(config, models, reader, filled[0])
-        if teacher:
-            teacher.check_rows(reader.block(filled[0], 0), config.data.input_file)
-        if teacher and (stored := teacher.cache):
-            share(lambda _: stored.check_covers(summaries, config.data.input_file), [None])
-            stored.read(filled[0], 0, reader.block(filled[0], 0))
+    models = TeamModels.choose(config, resume, teacher, notes, pairs=not shards[0].holds_tokens)
+    vocabulary, teachers = models.vocabulary, [teacher.config] if teacher else []
+    limits = limits_of(*models.configs, *teachers, vocabulary=vocabulary)
+    data = open_data(config, splits, limits, teacher, micro_batch, share, notes)
+    if samples := _samples_asked(config, data):
+        config = replace(config, max_steps=math.ceil(samples / config.data.train_batch_size))
     if vocabulary and len(vocabulary) > models.vocab_size:
         raise InputError(
             f"the vocabulary has {len(vocabulary)} tokens, more than the model's vocab_size of "
@@ -146,10 +126,7 @@ def build_run_spec(
         teacher=teacher,
         limits=limits,
         precision=choose_precision(config.precision.name, device, narrowest),
-        shards=splits.training,
-        summaries=summaries,
-        masker=masker,
-        held_out=_held_out(config, models, splits.test, limits, micro_batch),
+        data=data,
         resume=resume,
         on_target=share(lambda _: reached_target(config, resume.state.step), [None])[0],
         notes=notes,
@@ -191,56 +168,20 @@ def _resume_point(config: TrainConfig, notes: list[str], share: Share) -> Resume
         ).find(folder, step)
 
     record = RunRecord(config.settings(), config.as_json())
+    if config.schedule.epochs or config.schedule.max_tokens:
+        del record.settings["max_steps"]  # It is not known until the data is open.
     return find_resume_point(config.checkpoint, record, config.job_teams, legacy, notes, share)
 
 
-def _summaries(source: str, reader: Reader, share: Share) -> list[Summary]:
-    """Only shards that are new or changed are opened."""
-
-    @cache
-    def index() -> RowIndex:  # Only the first rank calls this.
-        return RowIndex(source, reader.shards, reader.limits)
-
-    known = share(lambda _: index().recall(), [None])[0]
-    unknown = [number for number, summary in enumerate(known) if summary is None]
-    fresh = iter(share(reader.summary, unknown))
-    summaries = [summary or next(fresh) for summary in known]
-    if unknown:
-        share(lambda _: index().remember(summaries), [None])
-    return summaries
+def _began_on_the_last_source_alone(config: TrainConfig, resume: ResumePoint) -> bool:
+    """Releases that could not mix sources took only the last --input_file."""
+    then, sources = resume.snapshot.options if resume.snapshot else {}, config.data.sources
+    allowed = config.checkpoint.allowed_changes & {"data", "all"}
+    alone = len(sources) > 1 and then.get("input_file") == sources[-1]
+    return alone and not (resume.begins_phase or config.data.weights or allowed)
 
 
-def _copies(shards: list[Shard], summaries: list[Summary]) -> list[str]:
-    """A backup beside the shards is trained on like any other."""
-    first: dict[Summary, Shard] = {}
-    for shard, summary in zip(shards, summaries, strict=True):
-        if summary.rows and (original := first.setdefault(summary, shard)) != shard:
-            return [f"{shard} looks like a copy of {original}; both are used"]
-    return []
-
-
-def _masker(config: TrainConfig, models: TeamModels, reader: Reader, shard: int) -> Masker | None:
-    if not config.data.dynamic_masking:
-        return None
-    if models.vocabulary:
-        return Masker.from_vocabulary(models.vocabulary, config.data.whole_word_masking)
-    if config.data.whole_word_masking:
-        raise InputError("--whole_word_masking needs --vocab_file, to tell where words begin")
-    return Masker.from_rows(reader.block(shard, 0), models.vocab_size)
-
-
-def _held_out(
-    config: TrainConfig, models: TeamModels, shards: list[Shard], limits: Limits, micro_batch: int
-) -> list[Rows]:
-    source = config.eval.eval_dir or config.data.input_file
-    if config.eval.eval_dir:
-        shards = evaluation_shards(source, models.vocabulary, config.data.input_file)
-    size = config.eval.eval_batch_size or micro_batch
-    batches = list(held_out_rows(shards, limits, config.eval.num_eval_examples, size))
-    for flag in ("eval_steps", "eval_iter_samples", "target_mlm_accuracy"):
-        if values(config)[flag] > 0 and not batches:
-            raise InputError(
-                f"--{flag} needs held-out rows, but {source} has none in shards with 'test' in "
-                f"their names; give --eval_dir, or --{flag} 0"
-            )
-    return batches
+def _samples_asked(config: TrainConfig, data: TrainingData) -> float | None:
+    if config.schedule.max_tokens:
+        return config.schedule.max_tokens / data.tokens_per_sample
+    return config.schedule.epochs and config.schedule.epochs * data.size

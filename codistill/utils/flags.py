@@ -15,7 +15,7 @@ from codistill.utils.errors import InputError, abridged, did_you_mean
 from codistill.utils.options import Config
 
 # Giving one of these twice looks like a way to name several.
-_INPUTS = ("--input_file", "--input_dir", "--eval_dir", "--test_file", "--teacher", "--vocab_file")
+_INPUTS = ("--tokenizer", "--input_dir", "--eval_dir", "--test_file", "--teacher", "--vocab_file")
 
 
 class Parser(argparse.ArgumentParser):
@@ -50,12 +50,16 @@ def as_flags(config: Any) -> list[str]:
     return [f"--{k}" if v is True else f"--{k}={v}" for k, v in options.changed(config).items()]
 
 
+def given_values(argv: Sequence[str], flag: str) -> list[str]:
+    words = [part for word in argv for part in word.split("=", word.startswith("--"))]
+    return [value for word, value in pairwise(words) if word == flag]
+
+
 def overridden(argv: Sequence[str]) -> list[str]:
     """A notice for each input that a later flag of the same name replaces."""
-    words = [part for word in argv for part in word.split("=", word.startswith("--"))]
     notes = []
     for flag in _INPUTS:
-        values = [value for word, value in pairwise(words) if word == flag]
+        values = given_values(argv, flag)
         if dropped := [value for value in values if value != values[-1]]:
             notes.append(f"only the last {flag} is used, so {abridged(dropped)} is left out")
     return notes
@@ -114,6 +118,8 @@ def _add(parser: argparse.ArgumentParser, field: Field, shown: bool) -> None:
         return
     if typing.get_origin(field.type) is tuple:
         settings["nargs"] = "+" if default is MISSING else "*"
+    if "repeats" in field.metadata:
+        settings |= {"nargs": "+", "action": "extend"}
     settings["type"] = argument_type(partial(options.from_text, field))
     if "positional" in field.metadata:
         parser.add_argument(name, metavar=name.upper(), **settings)

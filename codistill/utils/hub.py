@@ -5,10 +5,11 @@ from pathlib import Path
 
 from codistill.utils.errors import InputError
 
-SLOW_TOKENIZER_FILES = ("added_tokens.json", "merges.txt", "sentencepiece.bpe.model", "spm.model")
+SLOW_TOKENIZER_FILES = ("merges.txt", "sentencepiece.bpe.model", "spm.model")
 """What older tokenizers have in place of a tokenizer.json."""
 TOKENIZER_FILES = (
     *SLOW_TOKENIZER_FILES,
+    "added_tokens.json",
     "vocab.json",
     "vocab.txt",
     "tokenizer.json",

@@ -34,7 +34,8 @@ def option(help: str, default: Any = MISSING, **traits: Any) -> Any:
     """A field that is also a flag.
 
     `traits` may hold any of `BOUNDS`; `flag`, if its flat name is not the field's; `aliases`, from
-    other spellings of a choice to the stored one; `positional`; and `common`, for the short help.
+    other spellings of a choice to the stored one; `positional`; `repeats`, if a second use of
+    the flag adds to the first; and `common`, for the short help.
     """
     return dataclasses.field(default=default, metadata={"help": help, **traits})
 

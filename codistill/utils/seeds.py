@@ -2,8 +2,20 @@
 
 from hashlib import blake2b
 
+import numpy as np
+
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
 
 def derive_seed(*parts: int | str) -> int:
     """A 63-bit seed that depends on every part, and on nothing else."""
     digest = blake2b("\0".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def split_mix(x: np.ndarray) -> np.ndarray:
+    """The SplitMix64 hash of each element."""
+    x = x + GOLDEN
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -12,7 +12,6 @@ from conftest import documents, prepare, write_documents
 from hypothesis import given
 from hypothesis import strategies as st
 
-from codistill.data import prepare as prepare_module
 from codistill.data import words
 from codistill.data.hdf5 import Limits
 from codistill.data.rows import concatenate
@@ -115,7 +114,7 @@ def test_whole_words_are_masked_together(tmp_path):
 
 
 def test_one_seed_gives_the_same_files_on_any_number_of_cores(tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare_module, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(examples, "PIECE_BYTES", 20_000)
     text = write_documents(tmp_path / "text.txt", documents(200))
 
     def files(name, **options):

@@ -1,0 +1,125 @@
+"""Token shards: a header, and then documents end to end, each between [CLS] and [SEP]."""
+
+import dataclasses
+import json
+import os
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from codistill.utils.errors import InputError
+
+FORMAT_VERSION = 1
+SUFFIX = ".tok"
+_MAGIC = b"codistill tokens "
+_HEADER_BYTES = 512
+_MOST_OPEN_FILES = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Header:
+    tokenizer: str
+    """Its fingerprint."""
+    dtype: str
+    cls_id: int
+    sep_id: int
+    max_seq_length: int
+    masked_lm_prob: float
+    whole_word_masking: bool
+    """These three are only what a run does unless it is told otherwise."""
+    documents: int = 0
+    tokens: int = 0
+    crc32: int = 0
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            with path.open("rb") as file:
+                start, size = file.read(_HEADER_BYTES), os.fstat(file.fileno()).st_size
+            values = json.loads(start.removeprefix(_MAGIC))
+            newer = values.pop("format") > FORMAT_VERSION
+            header = None if newer else cls(**values)
+            expected = header and _HEADER_BYTES + header.tokens * np.dtype(header.dtype).itemsize
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{path} is damaged or is not a token shard; replace or remove it"
+            ) from error
+        if header is None:
+            raise InputError(f"{path}: a newer codistill wrote it; upgrade to read it")
+        if size != expected:
+            raise InputError(f"{path} has {size:,} bytes, not {expected:,}; replace or remove it")
+        return header
+
+
+def write_shard(path: Path, header: Header, parts: Iterable[np.ndarray]) -> Header:
+    """Write the `parts` of the stream, and return the header with their counts filled in."""
+    documents = tokens = checksum = 0
+    with path.open("wb") as file:
+        file.seek(_HEADER_BYTES)
+        for part in parts:
+            file.write(data := part.astype(header.dtype).tobytes())
+            documents += int(np.count_nonzero((part == header.cls_id) | (part == header.sep_id)))
+            tokens, checksum = tokens + len(part), zlib.crc32(data, checksum)
+        header = dataclasses.replace(
+            header, documents=documents // 2, tokens=tokens, crc32=checksum
+        )
+        text = json.dumps({"format": FORMAT_VERSION} | vars(header)).encode()
+        file.seek(0)
+        file.write((_MAGIC + text).ljust(_HEADER_BYTES - 1) + b"\n")
+    return header
+
+
+class TokenStream:
+    """Token shards laid end to end, with the last leading round to the first."""
+
+    def __init__(self, paths: Sequence[Path], headers: Sequence[Header]) -> None:
+        self.paths, self.headers = paths, headers
+        self._starts = np.cumsum([0, *(header.tokens for header in headers)])
+        self.size = int(self._starts[-1])
+        self._open: dict[int, int] = {}
+
+    def read(self, starts: np.ndarray, width: int) -> np.ndarray:
+        """`[len(starts), width]` tokens."""
+        tokens = np.empty((len(starts), width), np.int32)
+        shards = np.searchsorted(self._starts, starts, side="right") - 1
+        offsets = starts - self._starts[shards]
+        for row, shard, offset in zip(tokens, shards.tolist(), offsets.tolist(), strict=True):
+            while len(row):
+                count = min(len(row), self.headers[shard].tokens - offset)
+                row[:count] = self._read(shard, offset, count)
+                row, shard, offset = row[count:], (shard + 1) % len(self.paths), 0
+        return tokens
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+    def _read(self, shard: int, offset: int, count: int) -> np.ndarray:
+        # A mapped file that someone cut short would kill the process. A read only comes up short.
+        dtype = np.dtype(self.headers[shard].dtype)
+        size, place = count * dtype.itemsize, _HEADER_BYTES + offset * dtype.itemsize
+        data = os.pread(self._descriptor(shard), size, place)
+        if len(data) < size:
+            raise self._changed(shard)
+        return np.frombuffer(data, dtype)
+
+    def _descriptor(self, shard: int) -> int:
+        if shard not in self._open:
+            if len(self._open) == _MOST_OPEN_FILES:
+                self.close()
+            if Header.read(self.paths[shard]) != self.headers[shard]:
+                raise self._changed(shard)
+            self._open[shard] = os.open(self.paths[shard], os.O_RDONLY)
+        return self._open[shard]
+
+    def _changed(self, shard: int) -> InputError:
+        return InputError(
+            f"{self.paths[shard]} has changed since the job began; put it back, and run the same "
+            "command again"
+        )

@@ -1,0 +1,218 @@
+"""A run's data: its sources, their sizes and weights, and their held-out rows."""
+
+import zlib
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from codistill.config import TrainConfig
+from codistill.data.config import DataConfig
+from codistill.data.hdf5 import BLOCK_ROWS, Limits
+from codistill.data.index import RowIndex
+from codistill.data.loader import Samples, SampleSource
+from codistill.data.masking import Masker
+from codistill.data.mixture import Mixture
+from codistill.data.rows import Rows
+from codistill.data.shards import Reader, Shard, Splits, Summary, check_one_kind
+from codistill.data.tokens import Header
+from codistill.data.windows import TokenSamples
+from codistill.distributed.startup import Share
+from codistill.eval.held_out import HeldOut, evaluation_shards, held_out_rows
+from codistill.teacher.cache import CachedSamples
+from codistill.teacher.spec import TeacherSpec
+from codistill.utils.errors import InputError
+from codistill.utils.options import values
+
+_ONLY_FOR_TOKENS = ("max_seq_length", "masked_lm_prob")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    samples: SampleSource
+    size: int
+    """The samples in an epoch."""
+    tokens_per_sample: float
+    setting: dict[str, Any]
+    """What a resumed run must keep. The data is known by its contents, not by its path."""
+    about: str
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    sources: list[Source]
+    shares: list[float]
+    held_out: list[HeldOut]
+
+    @property
+    def size(self) -> int:
+        return sum(source.size for source in self.sources)
+
+    @property
+    def tokens_per_sample(self) -> float:
+        return sum(s.tokens_per_sample * w for s, w in zip(self.sources, self.shares, strict=True))
+
+    @property
+    def setting(self) -> dict[str, Any]:
+        first, *others = (source.setting for source in self.sources)
+        if not others:
+            return first
+        each = {key: [source.setting[key] for source in self.sources] for key in first}
+        return each | {"input_weights": [round(share, 12) for share in self.shares]}
+
+    def samples(self) -> SampleSource:
+        every = [source.samples for source in self.sources]
+        return Mixture(every, self.shares) if len(every) > 1 else every[0]
+
+
+def open_data(
+    config: TrainConfig,
+    splits: Sequence[Splits],
+    limits: Limits,
+    teacher: TeacherSpec | None,
+    micro_batch: int,
+    share: Share,
+    notes: list[str],
+) -> TrainingData:
+    data, sources = config.data, []
+    tokens = any(shard.holds_tokens for each in splits for shard in each.training)
+    if teacher and teacher.cache and (tokens or len(splits) > 1):
+        raise InputError(
+            f"{teacher.cache.folder} serves one source of sentence pairs with stored masks; for "
+            "token shards or several sources, run the --teacher in place of its cache"
+        )
+    for name, (shards, _) in zip(data.sources, splits, strict=True):
+        if shards and tokens:
+            sources.append(_token_source(name, shards, data, limits, share))
+        else:
+            sources.append(_pair_source(name, shards, data, limits, teacher, share, notes))
+    if not tokens and (unused := [f"--{name}" for name in _ONLY_FOR_TOKENS if getattr(data, name)]):
+        notes.append(f"{' '.join(unused)}: no effect, since shards of sentence pairs decide that")
+    weights = data.weights or [source.size * source.tokens_per_sample for source in sources]
+    shares = [weight / sum(weights) for weight in weights]
+    return TrainingData(sources, shares, _held_out(config, splits, shares, limits, micro_batch))
+
+
+def _token_source(
+    name: str, shards: list[Shard], config: DataConfig, limits: Limits, share: Share
+) -> Source:
+    paths = [shard.path for shard in shards]
+    headers = share(Header.read, paths)
+    how = config.max_seq_length, config.masked_lm_prob, config.whole_word_masking
+    samples = TokenSamples(paths, headers, limits, *how)
+    setting = {
+        "rows": samples.samples_per_epoch,
+        "shards": len(shards),
+        "checksum": zlib.crc32(repr([(each.tokens, each.crc32) for each in headers]).encode()),
+        "max_seq_length": samples.length,
+        "masked_lm_prob": samples.masked_lm_prob,
+        "whole_word_masking": samples.whole_words,
+    }
+    about = (
+        f"{len(shards):,} in {name}: {samples.stream.size:,} tokens in samples of "
+        f"{samples.length}, {samples.masked_lm_prob:.0%} masked afresh"
+    ) + " in whole words" * samples.whole_words
+    return Source(name, samples, samples.samples_per_epoch, samples.width + 2, setting, about)
+
+
+def _pair_source(
+    name: str,
+    shards: list[Shard],
+    config: DataConfig,
+    limits: Limits,
+    teacher: TeacherSpec | None,
+    share: Share,
+    notes: list[str],
+) -> Source:
+    with closing(Reader(shards, limits)) as reader:
+        summaries = _summaries(name, reader, share)
+        filled = next((index for index, summary in enumerate(summaries) if summary.rows), None)
+        if filled is None:
+            raise InputError(
+                f"no training rows in {name}; training shards have 'training' in their names"
+            )
+        first = reader.block(filled, 0)
+    notes += _copies(shards, summaries)
+    samples = Samples(shards, summaries, limits, _masker(config, limits, first))
+    if teacher:
+        teacher.check_rows(first, name)
+    if teacher and (stored := teacher.cache):
+        share(lambda _: stored.check_covers(summaries, name), [None])
+        stored.read(filled, 0, first)
+        samples = CachedSamples(shards, limits, stored)
+    rows = sum(summary.rows for summary in summaries)
+    checksum = zlib.crc32(repr([tuple(each) for each in summaries]).encode())
+    about = (
+        f"{len(shards):,} in {name}: {rows:,} rows of up to "
+        f"{max(summary.length for summary in summaries)} tokens, "
+        f"{'fresh' if samples.masker else 'stored'} masks"
+    )
+    setting = {"rows": rows, "shards": len(shards), "checksum": checksum}
+    mean = float(first.lengths.sum() / min(summaries[filled].rows, BLOCK_ROWS))
+    return Source(name, samples, rows, mean, setting, about)
+
+
+def _summaries(source: str, reader: Reader, share: Share) -> list[Summary]:
+    """Only shards that are new or changed are opened."""
+
+    @cache
+    def index() -> RowIndex:  # Only the first rank calls this.
+        return RowIndex(source, reader.shards, reader.limits)
+
+    known = share(lambda _: index().recall(), [None])[0]
+    unknown = [number for number, summary in enumerate(known) if summary is None]
+    fresh = iter(share(reader.summary, unknown))
+    summaries = [summary or next(fresh) for summary in known]
+    if unknown:
+        share(lambda _: index().remember(summaries), [None])
+    return summaries
+
+
+def _copies(shards: list[Shard], summaries: list[Summary]) -> list[str]:
+    """A backup beside the shards is trained on like any other."""
+    first: dict[Summary, Shard] = {}
+    for shard, summary in zip(shards, summaries, strict=True):
+        if summary.rows and (original := first.setdefault(summary, shard)) != shard:
+            return [f"{shard} looks like a copy of {original}; both are used"]
+    return []
+
+
+def _masker(config: DataConfig, limits: Limits, rows: Rows) -> Masker | None:
+    if not config.dynamic_masking:
+        if config.whole_word_masking:
+            raise InputError("--whole_word_masking needs --dynamic_masking; or give it to prepare")
+        return None
+    if limits.vocabulary:
+        return Masker.from_vocabulary(limits.vocabulary, config.whole_word_masking)
+    if config.whole_word_masking:
+        raise InputError("--whole_word_masking needs --vocab_file, to tell where words begin")
+    return Masker.from_rows(rows, limits.vocab_size)
+
+
+def _held_out(
+    config: TrainConfig,
+    splits: Sequence[Splits],
+    shares: list[float],
+    limits: Limits,
+    micro_batch: int,
+) -> list[HeldOut]:
+    data, asked = config.data, config.eval
+    sources, shards = data.sources, [each.test for each in splits]
+    if asked.eval_dir:
+        sources, shares = [asked.eval_dir], [1.0]
+        shards = [evaluation_shards(asked.eval_dir, limits.vocabulary, data.input_file)]
+        check_one_kind(shards[0] + splits[0].training)
+    names = [Path(source).name for source in sources]
+    names = names if len(set(names)) == len(names) else sources
+    how = asked.num_eval_examples, asked.eval_batch_size or micro_batch, data.max_seq_length
+    batches = [list(held_out_rows(each, limits, *how)) for each in shards]
+    for flag in ("eval_steps", "eval_iter_samples", "target_mlm_accuracy"):
+        if values(config)[flag] > 0 and not any(batches) and not data.text:
+            raise InputError(
+                f"--{flag} needs held-out rows, but {', '.join(sources)} has none in shards with "
+                f"'test' in their names; give --eval_dir, or --{flag} 0"
+            )
+    return [HeldOut(*each) for each in zip(names, shares, batches, strict=True) if each[2]]
