@@ -13,6 +13,7 @@ from codistill.utils.files import content_suffix, open_input, read_head, read_li
 
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_NUMBERED = re.compile(r"\d[-.\d]*\t.*\t")
 _RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
 
 
@@ -39,10 +40,13 @@ def read_conll(path: Path, encoding: str | None) -> tuple[list[dict[str, list[st
 
     CoNLL-U's columns have their standard names. Those of other files are numbered from 1.
     """
+    text = list(read_lines(path, encoding))
+    # Where every word has a number before it, no word's line starts with #.
+    hashes_are_comments = all(_NUMBERED.match(line) for line in text if line.strip()[:1] not in "#")
     lines = [
         (number, _fields(line))
-        for number, line in enumerate(read_lines(path, encoding), 1)
-        if not _is_comment(line) and not line.startswith("-DOCSTART-")
+        for number, line in enumerate(text, 1)
+        if not (_is_comment(line) or line.startswith("#" if hashes_are_comments else "-DOCSTART-"))
     ]
     widths = Counter(len(fields) for _, fields in lines if fields)
     if not widths:

@@ -17,7 +17,7 @@ from codistill.data.vocabulary import Vocabulary
 from codistill.eval.progress import Progress
 from codistill.eval.task_config import FinetuneConfig
 from codistill.eval.task_metrics import class_metrics, entity_metrics, score_metrics
-from codistill.eval.task_model import TaskModel, has_token_types
+from codistill.eval.task_model import TaskModel, build_task_model
 from codistill.eval.task_rows import (
     TokenRow,
     encode_texts,
@@ -37,6 +37,14 @@ from codistill.utils.transfer import send
 
 _REPORTS = 10
 """How often in a run the host waits for the device, to show the loss."""
+
+
+class Diverged(InputError):
+    def __init__(self, origin: str) -> None:
+        super().__init__(
+            f"{origin} gave values that are not finite; lower --learning_rate, "
+            "use --precision fp32, or try an earlier --step"
+        )
 
 
 def vocabulary_of(saved: SavedModel) -> Vocabulary:
@@ -66,11 +74,11 @@ class Finetuner:
         vocabulary = vocabulary_of(self.saved)
         if task.kind == "tagging":
             return encode_words(split, vocabulary, self.max_length)
-        return encode_texts(split, vocabulary, self.max_length, has_token_types(self.saved.config))
+        return encode_texts(split, vocabulary, self.max_length, bool(self.saved.config.token_types))
 
     def train(self, task: Task, seed: int, progress: Progress) -> TaskModel:
         torch.manual_seed(derive_seed(seed, "finetune"))
-        model = TaskModel(self.saved, task).to(self.device)
+        model = build_task_model(self.saved, task).to(self.device)
         rows = self.encode(task, task.train)
         if task.kind == "regression":  # Standard scores suit one learning rate, whatever the scale.
             scores = np.array(task.train.labels)
@@ -121,7 +129,7 @@ class Finetuner:
                 bar.update()
                 if len(losses) >= steps / _REPORTS or step + 1 == steps:
                     if not math.isfinite(mean_loss := torch.stack(losses).mean().item()):
-                        raise self._diverged()
+                        raise Diverged(self.saved.origin)
                     progress.note(f"step {step + 1:,}/{steps:,}  loss {mean_loss:.3f}")
                     losses.clear()
 
@@ -139,18 +147,12 @@ class Finetuner:
             found.update(zip(chosen, logits.split(sizes), strict=True))
         logits = torch.cat([found[at] for at in range(len(rows))])
         if not logits.isfinite().all():
-            raise self._diverged()
+            raise Diverged(self.saved.origin)
         if task.kind == "regression":
             return logits[:, 0].tolist()
         guesses = [task.label_names[at] for at in logits.argmax(1).tolist()]
         return (
             _take(guesses, list(map(len, task.eval.texts))) if task.kind == "tagging" else guesses
-        )
-
-    def _diverged(self) -> InputError:
-        return InputError(
-            f"fine-tuning {self.saved.origin} gave values that are not finite; "
-            "lower --learning_rate, or use --precision fp32"
         )
 
 

@@ -1,9 +1,7 @@
-"""An encoder with a head for a task, built and named as transformers has it for each family."""
+"""An encoder with a head for a task, and its export to transformers."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,88 +14,78 @@ from codistill.checkpoint.huggingface import match_weights
 from codistill.checkpoint.loading import SavedModel
 from codistill.checkpoint.names import to_transformers
 from codistill.data.vocabulary import Vocabulary
+from codistill.eval.task_heads import head_for
 from codistill.eval.tasks import Task
-from codistill.models.activations import ACTIVATIONS
 from codistill.models.base import Bert, VocabEmbedding
 from codistill.models.batch import Batch
 from codistill.models.build import build_meta_model
-from codistill.models.config import BertConfig, limits_of
+from codistill.models.config import BertConfig
 from codistill.models.dropout import dropout
+from codistill.models.fallback_config import quiet_transformers
 from codistill.utils.errors import InputError
 from codistill.utils.storage import atomic, write_json
 
-
-@dataclass(frozen=True)
-class Head:
-    """Pooling, an optional dense layer with its activation and norm, dropout, and a classifier."""
-
-    names: Mapping[str, str]
-    """transformers' name for each of the layers that it has: dense, norm and classifier."""
-    dropout: float
-    activation: Callable[[Tensor], Tensor] = torch.tanh
-    pretrained: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """The pretraining heads' layers from which these start, if the saved model has them."""
-    dense_bias: bool = True
-    mean_pooling: bool = False
-    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """What transformers' config needs, to build the same head."""
+_PROBLEMS = {"regression": "regression", "classification": "single_label_classification"}
+_TOKEN_ROLES = {"pad": "pad", "bos": "cls", "cls": "cls", "eos": "sep", "sep": "sep"}
 
 
-def _linear_head(rate: float) -> Head:
-    return Head({"classifier": "classifier"}, rate)
-
-
-def _bert_head(config: Any, tagging: bool) -> Head:
-    if tagging:
-        return _linear_head(config.hidden_dropout_prob)
-    names = {"dense": "bert.pooler.dense", "classifier": "classifier"}
-    return Head(names, config.hidden_dropout_prob, pretrained={"dense": "pooler"})
-
-
-def _modernbert_head(config: Any, tagging: bool) -> Head:
-    # Nothing in masked-LM pretraining teaches the first token to sum up the others.
-    return Head(
-        {"dense": "head.dense", "norm": "head.norm", "classifier": "classifier"},
-        0.0,
-        ACTIVATIONS[config.classifier_activation],
-        pretrained={"dense": "mlm.dense", "norm": "mlm.norm"},
-        dense_bias=config.classifier_bias,
-        mean_pooling=not tagging,
-        settings={"classifier_pooling": "mean"},
-    )
-
-
-HEADS: dict[str, tuple[str, Callable[[Any, bool], Head]]] = {
-    "bert": ("Bert", _bert_head),
-    "modernbert": ("ModernBert", _modernbert_head),
-}
-"""By model type: how transformers' class names start, and the head for sequences or for tags."""
-
-
-def has_token_types(config: BertConfig) -> bool:
-    return (limits_of(config).segments or 1) > 1
+def build_task_model(saved: SavedModel, task: Task) -> "TaskModel":
+    """The layers that `saved` lacks are drawn from torch's generator."""
+    weights = match_weights(saved.weights, saved.config, saved.origin)[0]
+    return (_Unpadded if saved.config.unpadded else _Padded)(saved.config, weights, task)
 
 
 class TaskModel(nn.Module):
-    """Calling it on a `Batch` gives a row of logits for each sequence, or each marked token.
+    """Calling it on a `Batch` gives a row of logits for each sequence, or each marked token."""
 
-    The layers that `saved` lacks are drawn from torch's generator.
-    """
-
-    def __init__(self, saved: SavedModel, task: Task) -> None:
+    def __init__(self, config: BertConfig, task: Task) -> None:
         super().__init__()
-        self.config, self.kind, self.label_names = saved.config, task.kind, task.label_names
-        if saved.config.model_type not in HEADS:
-            raise InputError(
-                f"{saved.origin} is a {saved.config.model_type} model, and only "
-                f"{', '.join(HEADS)} can be fine-tuned here; use transformers' Trainer for it"
-            )
-        self.family, build_head = HEADS[saved.config.model_type]
-        self.spec = spec = build_head(saved.config, task.kind == "tagging")
-        weights = match_weights(saved.weights, saved.config, saved.origin)[0]
-        self.encoder = _bare_encoder(saved.config, weights)
+        self.config, self.kind, self.label_names = config, task.kind, task.label_names
+        unit = "Token" if task.kind == "tagging" else "Sequence"
+        self.architecture = f"{config.architecture.rpartition('For')[0]}For{unit}Classification"
+        self.settings: Mapping[str, Any] = {}
 
-        width = saved.config.hidden_size
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights under transformers' names."""
+        raise NotImplementedError
+
+    def only_tokens(self, tokens: Tensor) -> AbstractContextManager[None]:
+        """Inside this context, the model is given no other tokens."""
+        return nullcontext()
+
+    @torch.no_grad()
+    def rescale(self, factor: float, shift: float) -> None:
+        """Change a regression's output from `y` to `y × factor + shift`."""
+        *_, last = (m for m in self.modules() if isinstance(m, nn.Linear) and m.out_features == 1)
+        last.weight.mul_(factor)
+        last.bias.mul_(factor).add_(shift)
+
+    def export(self, folder: Path, vocabulary: Vocabulary, max_length: int) -> None:
+        """Write what transformers' classes for sequence or token classification load."""
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors().items()}
+        with atomic(folder / "model.safetensors") as scratch:
+            save_file(tensors, scratch, metadata={"format": "pt"})
+        special = vocabulary.special_ids
+        ids = {f"{key}_token_id": special.get(role) for key, role in _TOKEN_ROLES.items()}
+        task = {
+            "architectures": [self.architecture],
+            "id2label": dict(enumerate(self.label_names)),
+            "label2id": {name: at for at, name in enumerate(self.label_names)},
+            "problem_type": _PROBLEMS.get(self.kind),
+        }
+        config = {**ids, **self.config.to_json(), **self.settings, **task}
+        config.pop("num_labels", None)  # An earlier task's would override the names.
+        write_json(folder / "config.json", config)
+        vocabulary.export(folder, max_length, bool(self.config.token_types))
+
+
+class _Unpadded(TaskModel):
+    def __init__(self, config: BertConfig, weights: Mapping[str, Tensor], task: Task) -> None:
+        super().__init__(config, task)
+        self.spec = spec = head_for(config, task.kind == "tagging")
+        self.encoder, self.settings = _bare_encoder(config, weights), spec.settings
+
+        width = config.hidden_size
         self.head = nn.ModuleDict({"classifier": nn.Linear(width, len(task.label_names))})
         if "dense" in spec.names:
             self.head["dense"] = nn.Linear(width, width, spec.dense_bias)
@@ -109,12 +97,12 @@ class TaskModel(nn.Module):
             if (start := weights.get(f"{spec.pretrained.get(layer)}.{leaf}")) is not None:
                 parameter.data.copy_(start)
             elif parameter.ndim > 1:
-                nn.init.normal_(parameter, std=saved.config.initializer_range)
+                nn.init.normal_(parameter, std=config.initializer_range)
             elif leaf == "bias":
                 nn.init.zeros_(parameter)
 
     def forward(self, batch: Batch) -> Tensor:
-        x = self._pooled(batch)
+        x = dropout(self._pooled(batch), self.spec.input_dropout, self.training)
         if "dense" in self.head:
             x = self.spec.activation(self.head["dense"](x))
         if "norm" in self.head:
@@ -126,56 +114,66 @@ class TaskModel(nn.Module):
         if not self.spec.mean_pooling:
             states = self.encoder.final_states(batch)
             return states[batch.sequences :] if self.kind == "tagging" else states
-        every = torch.arange(len(batch.input_ids), device=batch.input_ids.device)
-        states = self.encoder.final_states(dataclasses.replace(batch, outputs=every)).float()
+        states = self.encoder.final_states(batch.at_all_tokens()).float()
         sequence = (batch.positions == 0).cumsum(0) - 1
         sums = states.new_zeros(batch.sequences, states.shape[1]).index_add(0, sequence, states)
         return sums / batch.cu_seqlens.diff()[:, None]
 
-    @torch.no_grad()
-    def rescale(self, factor: float, shift: float) -> None:
-        """Change the outputs from `y` to `y × factor + shift`."""
-        classifier: Any = self.head["classifier"]
-        classifier.weight.mul_(factor)
-        classifier.bias.mul_(factor).add_(shift)
-
     @contextmanager
     def only_tokens(self, tokens: Tensor) -> Iterator[None]:
-        """Inside, the embedding table has the rows of `tokens` alone.
-
-        The others would get no gradient, yet updating them is most of a small model's step.
-        """
+        """The other rows would get no gradient, yet updating them is most of a small step."""
         words, whole = self.encoder.words, self.encoder.words.weight
         words.weight = nn.Parameter(whole.data[tokens])
         self.encoder.vocab_embedding = _SomeTokens(tokens, len(whole))
         try:
             yield
         finally:
-            whole.data[tokens] = words.weight.data
+            whole.data.index_copy_(0, tokens, words.weight.data)
             words.weight, self.encoder.vocab_embedding = whole, VocabEmbedding()
 
-    def export(self, folder: Path, vocabulary: Vocabulary, max_length: int) -> None:
-        """Write what transformers' classes for sequence or token classification load."""
+    def tensors(self) -> dict[str, Tensor]:
         tensors = to_transformers(self.encoder.state_dict(), self.config)
         for name, tensor in self.head.state_dict().items():
             layer, leaf = name.split(".")
             tensors[f"{self.spec.names[layer]}.{leaf}"] = tensor
-        with atomic(folder / "model.safetensors") as scratch:
-            save_file({k: v.cpu() for k, v in tensors.items()}, scratch, metadata={"format": "pt"})
-        unit = "Token" if self.kind == "tagging" else "Sequence"
-        problem = {"regression": "regression", "classification": "single_label_classification"}
-        roles = {"pad": "pad", "bos": "cls", "cls": "cls", "eos": "sep", "sep": "sep"}
-        settings = {
-            "architectures": [f"{self.family}For{unit}Classification"],
-            "id2label": dict(enumerate(self.label_names)),
-            "label2id": {name: at for at, name in enumerate(self.label_names)},
-            "problem_type": problem.get(self.kind),
-            **{f"{key}_token_id": vocabulary.special_ids[role] for key, role in roles.items()},
+        return tensors
+
+
+class _Padded(TaskModel):
+    """A family for which we have no layers runs in transformers' own class for the task."""
+
+    def __init__(self, config: Any, weights: Mapping[str, Tensor], task: Task) -> None:
+        super().__init__(config, task)
+        settings = config.network_config()
+        settings.num_labels = len(task.label_names)
+        own = {
+            k: v.to(torch.float32, copy=True) for k, v in to_transformers(weights, config).items()
         }
-        write_json(
-            folder / "config.json", {**self.config.to_json(), **self.spec.settings} | settings
-        )
-        vocabulary.export(folder, max_length, has_token_types(self.config))
+        with quiet_transformers() as transformers:
+            if not hasattr(transformers, self.architecture):
+                raise InputError(f"transformers has no {self.architecture} to fine-tune")
+            kind = getattr(transformers, self.architecture)
+            self.network = kind.from_pretrained(
+                None, config=settings, state_dict=own, dtype=torch.float32
+            ).train()
+
+    def forward(self, batch: Batch) -> Tensor:
+        slots, shape = batch.slots, (batch.sequences, batch.max_length)
+        values = {"input_ids": batch.input_ids, "attention_mask": torch.ones_like(slots)}
+        values |= {"token_type_ids": batch.segment_ids} if self.config.token_types else {}
+        fillers = {"input_ids": getattr(self.network.config, "pad_token_id", None) or 0}
+        inputs = {
+            name: slots.new_full(shape, fillers.get(name, 0)).put_(slots, value)
+            for name, value in values.items()
+        }
+        logits = self.network(**inputs, return_dict=True).logits.float()
+        if self.kind != "tagging":
+            return logits
+        marked = slots.index_select(0, batch.outputs[batch.sequences :])
+        return logits[:, : batch.max_length].flatten(0, 1).index_select(0, marked)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self.network.state_dict().items()}
 
 
 class _SomeTokens(VocabEmbedding):
@@ -190,8 +188,8 @@ class _SomeTokens(VocabEmbedding):
 def _bare_encoder(config: BertConfig, weights: Mapping[str, Tensor]) -> Bert:
     """A copy without the pretraining heads."""
     encoder = build_meta_model(config)
-    for name in ("mlm", "nsp", "pooler"):
-        setattr(encoder, name, None)
+    for head in encoder.heads:
+        encoder.remove_head(head)
     own = {name: weights[name].to(torch.float32, copy=True) for name in encoder.state_dict()}
     encoder.load_state_dict(own, assign=True)
     return encoder
