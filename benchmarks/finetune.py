@@ -19,11 +19,11 @@ from pathlib import Path
 from typing import Any
 
 from codistill.checkpoint.loading import open_model
-from codistill.cli.finetune import build_finetuner
 from codistill.eval.finetune import measure
 from codistill.eval.progress import Progress
 from codistill.eval.task_config import FinetuneConfig, TaskConfig
 from codistill.eval.tasks import Split, Task, read_task
+from codistill.experiments.scoring import build_finetuner
 from codistill.utils.hub import locate
 
 FILES = {
@@ -35,7 +35,7 @@ Contestant = Callable[[str, Task, FinetuneConfig, int], Callable[[], float]]
 
 
 def ours() -> Contestant:
-    import codistill.trainer.builders  # noqa: F401
+    import torch._dynamo  # noqa: F401  An optimizer imports it, which Trainer's imports have done.
 
     def run(model: str, task: Task, config: FinetuneConfig, seed: int) -> Callable[[], float]:
         finetuner = build_finetuner(open_model(model), config)

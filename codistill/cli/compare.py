@@ -11,6 +11,7 @@ from codistill.cli.recipes import read_variants
 from codistill.cli.train import parse_train_config
 from codistill.config import TrainConfig
 from codistill.distributed.environment import launched
+from codistill.eval.task_config import SuiteConfig
 from codistill.experiments.methods import BASELINES, MODES, choose_methods
 from codistill.utils.errors import InputError
 from codistill.utils.flags import parse
@@ -32,6 +33,8 @@ class Config:
     test_file: str | None = option("other held-out shards, for the final models only", None)
     link_mbps: float = option("the link for which times are calculated", 1000.0, above=0)
     target_loss: float | None = option("(default: all-reduce's final loss)", None, above=0)
+    tasks: Path | None = option("end by scoring every run on this folder of tasks", None)
+    quick: bool = option("score them on the quick suite only", False)
 
 
 def run(argv: Sequence[str]) -> None:
@@ -41,15 +44,21 @@ def run(argv: Sequence[str]) -> None:
         raise InputError("compare starts its own ranks; run it once, with --num_ranks")
     if not config.seeds:
         raise InputError("--seeds needs at least one number")
+    if config.quick and not config.tasks:
+        raise InputError("--quick applies only with --tasks")
     ranks = [f"--num_ranks={config.num_ranks}"] * bool(config.num_ranks)
     recipe = parse_train_config([*rest, *ranks, f"--output_dir={config.output_dir}"])
     variants = read_variants(rest, TrainConfig)
     methods = choose_methods(recipe, variants, config.methods, config.num_ranks)
     from codistill.experiments.results import RECORD, Comparison, markdown
-    from codistill.experiments.runs import compare
+    from codistill.experiments.runs import compare, plan_scoring
 
     results = Comparison(config.output_dir, config.link_mbps, config.target_loss)
     if (config.output_dir / RECORD).exists():
         Comparison.open(config.output_dir / RECORD)  # Another program's file is refused.
+    suite = SuiteConfig(tasks=config.tasks, quick=config.quick) if config.tasks else None
+    scoring = plan_scoring(methods, config.seeds, suite, config.output_dir) if suite else None
     compare(methods, config.seeds, config.test_file, results)
-    print(markdown(results.table()))
+    print(markdown(results.table()), flush=True)
+    if scoring:
+        print(f"\n{markdown(scoring().table())}")

@@ -7,10 +7,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from codistill.cli.model_choice import ModelChoice
-from codistill.distributed.config import RuntimeConfig
 from codistill.distributed.environment import launched
 from codistill.eval.task_config import FinetuneConfig, TaskConfig
 from codistill.utils.errors import InputError
@@ -18,10 +16,6 @@ from codistill.utils.flags import parse
 from codistill.utils.host import exit_on_signal
 from codistill.utils.options import SEED_LIMITS, option
 from codistill.utils.storage import STAGING, staged, write_json, write_text
-
-if TYPE_CHECKING:
-    from codistill.checkpoint.loading import SavedModel
-    from codistill.eval.finetune import Finetuner
 
 FORMAT_VERSION = 1
 
@@ -46,6 +40,7 @@ def run(argv: Sequence[str]) -> None:
         if any(path.name != STAGING for path in config.output_dir.iterdir()):
             raise InputError(f"{config.output_dir} is not empty; choose another --output_dir")
         from codistill.eval.finetune import baseline, measure, vocabulary_of
+        from codistill.experiments.scoring import build_finetuner
 
         finetuner = build_finetuner(config.open(), config.finetune)
         model = finetuner.train(task, config.seed, progress)
@@ -66,13 +61,3 @@ def run(argv: Sequence[str]) -> None:
 def refuse_launcher(command: str) -> None:
     if (me := launched()) and me.world_size > 1:
         raise InputError(f"{command} uses one device; run it once, without a launcher")
-
-
-def build_finetuner(saved: "SavedModel", config: FinetuneConfig) -> "Finetuner":
-    from codistill.distributed.runtime import configure_runtime
-    from codistill.distributed.teams import accelerator
-    from codistill.eval.finetune import Finetuner
-    from codistill.trainer.builders import OPTIMIZERS
-
-    configure_runtime(RuntimeConfig(), device := accelerator())
-    return Finetuner(saved, config, OPTIMIZERS[config.optimizer].factory, device)

@@ -1,7 +1,7 @@
-"""The options for reading a labelled task, and for fine-tuning on it."""
+"""The options for reading labelled tasks, and for fine-tuning on them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +12,8 @@ from codistill.utils.options import option
 TaskKind = Literal["classification", "regression", "tagging"]
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 3, 30, 300
+# docs/benchmarks.md shows that these tasks tell small models apart.
+QUICK_TASKS, QUICK_STEPS, QUICK_PAIRS = ("banking77", "blimp", "ud_ewt"), 150, 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,31 @@ class TaskConfig:
             raise InputError("--text_column takes one column, or two for pairs")
         if len(set(self.label_names)) < len(self.label_names):
             raise InputError("--label_names gives a name twice")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuiteConfig:
+    """The tasks"""
+
+    tasks: Path = option("a folder with a subfolder for each task")
+    only: tuple[str, ...] = option("the subfolders to use (default: all)", ())
+    quick: bool = option(
+        f"use only {', '.join(QUICK_TASKS)}, with --max_steps {QUICK_STEPS} "
+        f"and --max_pairs {QUICK_PAIRS}",
+        False,
+    )
+    max_pairs: int | None = option(
+        "the minimal pairs to use from each of BLiMP's files (default: all)", None, least=1
+    )
+
+    @property
+    def pairs(self) -> int | None:
+        return self.max_pairs or (QUICK_PAIRS if self.quick else None)
+
+    def shortened(self, config: "FinetuneConfig") -> "FinetuneConfig":
+        """A length that the user gave wins over the quick suite's."""
+        stated = config.max_steps or config.num_train_epochs
+        return replace(config, max_steps=QUICK_STEPS) if self.quick and not stated else config
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
 """Training each method from each seed, and reading what came of it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import combinations, product
 from pathlib import Path
 from statistics import mean
@@ -11,13 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from codistill.checkpoint.loading import open_model
+from codistill.checkpoint.loading import SavedModel, open_model
 from codistill.data.rows import Rows
 from codistill.distributed.launch import launch_locally
 from codistill.distributed.teams import accelerator
 from codistill.eval.held_out import evaluate, evaluation_shards, held_out_rows
+from codistill.eval.suite import read_suite
+from codistill.eval.task_config import FinetuneConfig, SuiteConfig
 from codistill.experiments.methods import Method
 from codistill.experiments.results import Comparison, Outcome, Run
+from codistill.experiments.scores import SUBFOLDER, Scores
+from codistill.experiments.scoring import check_folder, score
 from codistill.losses import dense
 from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.models.batch import Batch
@@ -68,9 +73,32 @@ def compare(
         into.save()
 
 
+def plan_scoring(
+    methods: Sequence[Method], seeds: Sequence[int], config: SuiteConfig, folder: Path
+) -> Callable[[], Scores]:
+    """Check the tasks now, and return the function that scores the finished runs.
+
+    Each run's first team is fine-tuned once, from the run's seed.
+    """
+    suite = read_suite(config)
+    check_folder(folder / SUBFOLDER)
+    if _spec(methods[0], seeds[0], folder).models.vocabulary is None:
+        raise InputError("--tasks needs the shards' tokenizer; give its vocab.txt as --vocab_file")
+
+    def trained(method: Method, seed: int) -> SavedModel:
+        return open_model(str(_run_folder(method, seed, folder)))
+
+    models = {method.name: partial(trained, method) for method in methods}
+    finetune = config.shortened(FinetuneConfig())
+    return partial(score, models, suite, seeds, finetune, folder / SUBFOLDER)
+
+
+def _run_folder(method: Method, seed: int, folder: Path) -> Path:
+    return folder / "runs" / f"{quote(method.name, safe='')}.{seed}"
+
+
 def _spec(method: Method, seed: int, folder: Path) -> RunSpec:
-    output = folder / "runs" / f"{quote(method.name, safe='')}.{seed}"
-    config = replace(method.config, seed=seed, output_dir=output)
+    config = replace(method.config, seed=seed, output_dir=_run_folder(method, seed, folder))
     return build_run_spec(config, config.parallel.num_ranks or 1, accelerator())
 
 

@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
 
-from codistill.experiments.report.page import MOST_POINTS, Page
+from codistill.experiments.report.page import MOST_POINTS, Page, plain_label
 from codistill.experiments.results import Comparison, Outcome
 
 _ABOUT = (
@@ -65,5 +65,5 @@ def _curves(panel: Axes, comparison: Comparison, costs: list[np.ndarray], label:
 
 def _legend(panel: Axes, outcomes: dict[str, Outcome]) -> None:
     # Given outright, since matplotlib would pass over a label that starts with an underscore.
-    names = ["".join(c if c.isprintable() else " " for c in name)[:40] for name in outcomes]
+    names = list(map(plain_label, outcomes))
     panel.get_figure(root=True).legend(panel.lines[: len(names)], names, loc="outside right upper")  # type: ignore[union-attr]

@@ -44,15 +44,29 @@ img { max-width: 100% }
 """
 
 
+def plain_label(name: str, most: int = 40) -> str:
+    """A user's name for something, fit for a chart. Paths differ at their ends, so those stay."""
+    name = "".join(c if c.isprintable() else " " for c in name)
+    return name if len(name) <= most else f"{name[: most // 2]}…{name[1 - most // 2 :]}"
+
+
 class Page:
     def __init__(self, title: str, about: str, table: Sequence[Sequence[str]]) -> None:
-        self.title, self.pictures = title, dict[str, bytes]()
+        self.title, self.pictures, self.body = title, dict[str, bytes](), list[str]()
+        self.add_table(about, table)
+
+    def add_text(self, text: str) -> None:
+        self.body.append(f"<p>{escape(text)}</p>")
+
+    def add_table(self, about: str, table: Sequence[Sequence[str]], title: str = "") -> None:
         rows = (
             "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
             for tag, row in zip(["th"] + ["td"] * len(table), table, strict=False)
         )
         cells = "\n".join(f"<tr>{row}</tr>" for row in rows)
-        self.body = [f"<p>{escape(about)}</p>", f"<div><table>\n{cells}\n</table></div>"]
+        self.body += [f"<h2>{escape(title)}</h2>"] * bool(title)
+        self.add_text(about)
+        self.body.append(f"<div><table>\n{cells}\n</table></div>")
 
     @contextmanager
     def chart(self, name: str, title: str, caption: str, panels: int = 1) -> Iterator[list[Axes]]:

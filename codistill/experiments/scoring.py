@@ -1,0 +1,169 @@
+"""Running every model on every task from every seed, and keeping each result as it comes."""
+
+import dataclasses
+import hashlib
+import json
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from codistill.checkpoint.loading import SavedModel
+from codistill.distributed.config import RuntimeConfig
+from codistill.distributed.runtime import configure_runtime
+from codistill.distributed.teams import accelerator
+from codistill.eval.finetune import Diverged, Finetuner, baseline, measure, vocabulary_of
+from codistill.eval.minimal_pairs import MinimalPairs, judge
+from codistill.eval.progress import Progress
+from codistill.eval.suite import Suite
+from codistill.eval.task_config import FinetuneConfig
+from codistill.eval.task_rows import plain_tokenizer
+from codistill.eval.tasks import Task
+from codistill.experiments.scores import FORMAT_VERSION, SCORES, Scores, TaskSummary, Trial
+from codistill.models.build import build_model
+from codistill.trainer.builders import OPTIMIZERS
+from codistill.utils.errors import InputError, logger
+from codistill.utils.files import read_json
+from codistill.utils.options import values
+from codistill.utils.seeds import derive_seed
+from codistill.utils.storage import lock, write_json
+
+Entrant = Callable[[int], SavedModel]
+"""The model to start from, for a seed."""
+
+_TRIALS = "trials"
+
+
+def build_finetuner(saved: SavedModel, config: FinetuneConfig) -> Finetuner:
+    vocabulary_of(saved)
+    configure_runtime(RuntimeConfig(), device := accelerator())
+    return Finetuner(saved, config, OPTIMIZERS[config.optimizer].factory, device)
+
+
+def entrants(models: Mapping[str, SavedModel], floors: bool) -> dict[str, Entrant]:
+    """With `floors`, each distinct architecture and tokenizer also starts from random weights."""
+
+    def untrained(saved: SavedModel, seed: int) -> SavedModel:
+        torch.manual_seed(derive_seed(seed, "random weights"))
+        return dataclasses.replace(saved, weights=build_model(saved.config).state_dict())
+
+    found: dict[str, Entrant] = {}
+    kinds: dict[str, str] = {}
+    for name, saved in models.items():
+        found[name] = partial(lambda saved, seed: saved, saved)
+        kinds.setdefault(_architecture_digest(saved), name)
+    for name in kinds.values() if floors else ():
+        found[f"Random weights, like {name}"] = partial(untrained, models[name])
+    return found
+
+
+def check_folder(folder: Path) -> None:
+    """Nothing but earlier scores may be overwritten."""
+    if (folder / SCORES).exists():
+        Scores.open(folder / SCORES)
+    elif folder.exists() and any(path.name != _TRIALS for path in folder.iterdir()):
+        raise InputError(f"{folder} holds other files than scores; choose another --output_dir")
+
+
+def score(
+    models: Mapping[str, Entrant],
+    suite: Suite,
+    seeds: Sequence[int],
+    config: FinetuneConfig,
+    folder: Path,
+) -> Scores:
+    """A trial is reused if its weights, rows, settings and seed are all the same."""
+    check_folder(folder)
+    seeds, notes = list(dict.fromkeys(seeds)), Progress("")
+    summaries = {name: _summary(task) for name, task in suite.items()}
+    scores = Scores(values(config) | {"seeds": seeds}, summaries, {name: {} for name in models})
+    task_digests = {name: _task_digest(task) for name, task in suite.items()}
+    for name, summary in summaries.items():
+        notes.note(f"{name}: {summary.about}")
+    with lock(folder / _TRIALS / "lock", f"another job is writing {folder}; wait for it to end"):
+        done: set[tuple[str, str, str]] = set()
+        for number, (seed, model) in enumerate(product(seeds, models), 1):
+            finetuner = build_finetuner(models[model](seed), config)
+            model_digest = _model_digest(finetuner.saved)
+            for name, task in suite.items():
+                method = [values(config), seed] if isinstance(task, Task) else finetuner.max_length
+                key = _digest([FORMAT_VERSION, model_digest, task_digests[name], method])
+                if (model, name, key) in done:  # Minimal pairs do not depend on the seed.
+                    continue
+                done.add((model, name, key))
+                title = f"[{number}/{len(seeds) * len(models)}] {model}, seed {seed}, {name}"
+                if not (trial := _stored(path := folder / _TRIALS / f"{key}.json")):
+                    trial = _run(finetuner, task, seed, Progress(title, verbose=False))
+                    write_json(path, {"format": FORMAT_VERSION, **dataclasses.asdict(trial)})
+                    result = trial.failure or f"{trial.metrics[task.metric]:.1%} {task.metric}"
+                    notes.note(f"{title}: {result}")
+                scores.models[model].setdefault(name, []).append(trial)
+                scores.save(folder / SCORES)
+        _draw(scores, folder)
+    return scores
+
+
+def _run(finetuner: Finetuner, task: Task | MinimalPairs, seed: int, progress: Progress) -> Trial:
+    start, metrics = time.process_time(), {}
+    try:
+        if isinstance(task, Task):
+            metrics = measure(task, finetuner.predict(finetuner.train(task, seed, progress), task))
+        else:
+            metrics = judge(finetuner, task, progress)
+        failure = None if metrics else "no masked-LM head"
+    except Diverged as error:
+        logger.warning(str(error))
+        failure = "diverged"
+    seconds = round(time.process_time() - start, 2)
+    return Trial(seed if isinstance(task, Task) else None, metrics, seconds, failure)
+
+
+def _stored(path: Path) -> Trial | None:
+    """A damaged result is made again."""
+    try:
+        return Trial(**{key: value for key, value in read_json(path).items() if key != "format"})
+    except (InputError, TypeError):
+        return None
+
+
+def _draw(scores: Scores, folder: Path) -> None:
+    if find_spec("matplotlib") is None:
+        logger.warning("no page is drawn, since that needs codistill's 'report' extra")
+        return
+    from codistill.experiments.report.scores import scores_page
+
+    scores_page(folder.resolve().name, scores).write(folder)
+
+
+def _summary(task: Task | MinimalPairs) -> TaskSummary:
+    if isinstance(task, MinimalPairs):
+        return TaskSummary(task.metric, 0.5, task.describe())
+    files = f"{task.train.path.name} and {task.eval.path.name}"
+    return TaskSummary(task.metric, baseline(task), f"{task.describe()}, from {files}")
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _task_digest(task: Task | MinimalPairs) -> str:
+    if isinstance(task, MinimalPairs):
+        return _digest(task.paradigms)
+    rows = [(split.texts, split.labels) for split in (task.train, task.eval)]
+    return _digest([task.kind, task.label_names, rows])
+
+
+def _architecture_digest(saved: SavedModel) -> str:
+    return _digest([saved.config.to_json(), plain_tokenizer(vocabulary_of(saved)).to_str()])
+
+
+def _model_digest(saved: SavedModel) -> str:
+    weights = hashlib.sha256()
+    for name in sorted(saved.weights):
+        weights.update(saved.weights[name].contiguous().view(-1).view(torch.uint8).numpy().data)
+    return _digest([_architecture_digest(saved), weights.hexdigest()])

@@ -1,0 +1,146 @@
+"""`finetune`, and its result in transformers."""
+
+import json
+
+import families
+import pytest
+import torch
+import transformers
+from harness import ROOT, flags, start_training
+from labelled import write_table, write_task
+
+from codistill.cli import main
+from codistill.eval.suite import read_suite
+from codistill.eval.task_config import SuiteConfig, TaskConfig
+from codistill.eval.tasks import read_task
+
+METRICS = {"classes": "accuracy", "scores": "spearman", "tags": "f1"}
+BRIEF = {"learning_rate": 0.01, "max_steps": 6, "train_batch_size": 16}
+
+
+@pytest.fixture(scope="module")
+def pretrained(base_options, assets, tmp_path_factory):
+    run = tmp_path_factory.mktemp("pretrained")
+    options = base_options | {"config_file": assets / "modern.json", "output_dir": run}
+    start_training(1, **options).succeeds()
+    return run
+
+
+@pytest.fixture
+def finetune(printed, tmp_path):
+    def results(model, files, output="out", **options):
+        files = dict(zip(("train_file", "eval_file"), files, strict=True))
+        words = flags(**files, output_dir=tmp_path / output, **BRIEF | options)
+        return json.loads(printed("finetune", model, *words))
+
+    return results
+
+
+def predictions(folder):
+    lines = (folder / "predictions.jsonl").read_text().splitlines()
+    return [json.loads(line)["prediction"] for line in lines]
+
+
+@torch.no_grad()
+def assert_transformers_agrees(folder, files):
+    task = read_task(TaskConfig(train_file=files[0], eval_file=files[1]))
+    tagging = task.kind == "tagging"
+    kind = f"AutoModelFor{'Token' if tagging else 'Sequence'}Classification"
+    model, found = getattr(transformers, kind).from_pretrained(folder, output_loading_info=True)
+    assert not found["missing_keys"] and not found["unexpected_keys"]
+    assert list(model.config.id2label.values()) == task.label_names
+    tokenizer, theirs = transformers.AutoTokenizer.from_pretrained(folder), []
+    for texts in task.eval.texts:
+        given = [texts] if tagging else texts
+        inputs = tokenizer(
+            *given, is_split_into_words=tagging, truncation=True, return_tensors="pt"
+        )
+        logits = model(**inputs).logits[0]
+        if tagging:
+            firsts = [inputs.word_ids().index(n) for n in range(len(texts))]
+            theirs.append([task.label_names[logits[at].argmax()] for at in firsts])
+        elif task.kind == "regression":
+            theirs.append(pytest.approx(logits.item(), abs=1e-3))
+        else:
+            theirs.append(task.label_names[logits.argmax()])
+    assert predictions(folder) == theirs
+
+
+@pytest.mark.parametrize("kind", METRICS)
+def test_a_run_learns_each_kind_of_task(finetune, pretrained, tmp_path, kind):
+    files = write_task(tmp_path, kind)
+    results = finetune(pretrained, files, max_steps=60)
+    assert results[METRICS[kind]] > 0.9 and results["baseline"] < 0.6
+    assert (results["train_rows"], results["eval_rows"]) == (96, 24)
+    assert json.loads((tmp_path / "out" / "results.json").read_text()) == {"format": 1, **results}
+    assert_transformers_agrees(tmp_path / "out", files)
+    if kind == "scores":
+        assert all(95 < value < 126 for value in predictions(tmp_path / "out"))
+
+
+@pytest.mark.parametrize("kind", ["scores", "tags"])
+@pytest.mark.parametrize("family", families.FAST | families.SLOW)
+def test_every_family_predicts_the_same_in_transformers(finetune, assets, tmp_path, family, kind):
+    network = families.network(family, head=kind == "tags")
+    model = families.save(network, tmp_path / "model", assets / "phase1")
+    finetune(model, files := write_task(tmp_path, kind), max_steps=2, learning_rate=1e-3)
+    assert_transformers_agrees(tmp_path / "out", files)
+
+
+@pytest.mark.parametrize("family", ["bert", "mpnet"])
+def test_a_result_can_be_fine_tuned_on_another_task(finetune, assets, tmp_path, family):
+    model = families.save(families.network(family), tmp_path / "model", assets / "phase1")
+    finetune(model, write_task(tmp_path, "classes"), "first")
+    finetune(tmp_path / "first", files := write_task(tmp_path, "scores"))
+    assert_transformers_agrees(tmp_path / "out", files)
+
+
+def test_long_rows_are_cut_and_long_sentences_keep_every_word(pretrained, tmp_path, capsys):
+    for kind, phrase in (("scores", "are cut to 8 tokens"), ("tags", "to fit 8 tokens")):
+        train, dev = files = write_task(tmp_path, kind)
+        options = {"train_file": train, "eval_file": dev, "output_dir": tmp_path / kind}
+        main(["finetune", str(pretrained), *flags(**options, **BRIEF, max_seq_length=8)])
+        notes = capsys.readouterr().err
+        assert phrase in notes and "96 rows to train on" in notes and "step 6/6" in notes
+        if kind == "scores":
+            assert_transformers_agrees(tmp_path / kind, files)
+    words = [json.loads(line)["tokens"] for line in dev.read_text().splitlines()]
+    assert list(map(len, predictions(tmp_path / "tags"))) == list(map(len, words))
+
+
+def test_the_seed_decides_the_result(finetune, pretrained, tmp_path):
+    files = write_task(tmp_path, "scores")
+    first, again, other = (finetune(pretrained, files, str(n), seed=n // 2) for n in range(3))
+    assert first == again != other
+
+
+def test_refusals_lose_nothing(refused, pretrained, tmp_path):
+    train, dev = write_task(tmp_path, "classes")
+    command = "finetune", pretrained, *flags(train_file=train, eval_file=dev, **BRIEF)
+    assert "is not empty" in refused(*command, "--output_dir", tmp_path)
+    assert sorted(tmp_path.iterdir()) == [dev, train]
+    command += "--output_dir", tmp_path / "out"
+    assert "no column is named 'tag'" in refused(*command, "--label_column=tag")
+    assert "lower --learning_rate" in refused(*command, "--learning_rate=1e30")
+    write_table(dev, [{"text": "a b", "label": -1}])
+    assert "give an --eval_file with the same labels" in refused(*command)
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_the_published_tasks_are_read_whole():
+    if not (folder := ROOT.parent / "shared" / "tasks").is_dir():
+        pytest.skip("no ../shared/tasks")
+    suite = read_suite(SuiteConfig(tasks=folder))
+    assert list(map(len, suite.pop("blimp").paradigms.values())) == [1000] * 67
+    found = {
+        name: (len(task.train.texts), len(task.eval.texts), len(task.label_names), task.metric)
+        for name, task in suite.items()
+    }
+    assert found == {
+        "banking77": (10_003, 3080, 77, "accuracy"),
+        "mrpc": (3668, 408, 2, "accuracy"),
+        "sst2": (67_349, 872, 2, "accuracy"),
+        "stsb": (5749, 1500, 1, "spearman"),
+        "ud_ewt": (12_544, 2001, 17, "accuracy"),
+        "wnut17": (3394, 1009, 13, "f1"),
+    }

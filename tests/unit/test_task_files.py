@@ -1,0 +1,165 @@
+"""Task files as they are published and typed, and folders of them."""
+
+import gzip
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from labelled import write_pairs, write_table, write_task
+
+from codistill.eval.suite import read_suite
+from codistill.eval.task_config import QUICK_TASKS, FinetuneConfig, SuiteConfig, TaskConfig
+from codistill.eval.tasks import read_task
+from codistill.utils.errors import InputError
+
+
+@pytest.fixture
+def read(tmp_path):
+    def task(name, text, held_out=None, **options):
+        for path, content in ((tmp_path / name, text), (tmp_path / f"e{name}", held_out or text)):
+            path.write_bytes((gzip.compress if name.endswith(".gz") else bytes)(content.encode()))
+        files = {"train_file": tmp_path / name, "eval_file": tmp_path / f"e{name}"}
+        return read_task(TaskConfig(**files, **options))
+
+    return task
+
+
+def test_a_byte_order_mark_and_a_quote_that_never_closes(read):
+    task = read(
+        "a.tsv",
+        "\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String\n"
+        '1\t7\t8\tIt rained.\t"It was wet.\n0\t9\t10\tShe said "no" twice.\tHe left.\n'
+        '1\t11\t12\t"Go," he said.\tHe said go."\n',
+    )
+    assert (task.kind, task.train.labels) == ("classification", ["1", "0", "1"])
+    assert task.train.texts[0] == ["It rained.", '"It was wet.']
+    assert task.train.texts[2] == ['"Go," he said.', 'He said go."']
+
+
+def test_spare_columns_around_scores(read):
+    rows = "0\tnews\t2012\tA dog ran.\tA cat sat.\t1.500\n1\tforum\t2013\tYes.\tNo.\t5.000\n"
+    task = read("a.tsv", f"index\tgenre\tyear\tsentence1\tsentence2\tscore\n{rows}")
+    assert (task.metric, task.train.labels) == ("spearman", [1.5, 5.0])
+    assert "regression of 'sentence1' and 'sentence2' by 'score'" in task.describe()
+
+
+def test_quoted_fields_and_repeated_rows_are_kept(read):
+    task = read("a.csv", 'text,category\n"Lost,\n""gone""",card\nNA,None\nNA,None\n')
+    assert task.train.texts == [['Lost,\n"gone"'], ["NA"], ["NA"]]
+    assert task.label_names == ["None", "card"]
+
+
+@pytest.mark.parametrize("name", ["a.conll", "a.test.annotated"])
+def test_a_lone_tab_ends_a_sentence_and_a_hashtag_is_a_word(read, name):
+    task = read(name, '#tbt\tO\nNew\tB-loc\nYork\tI-loc\n\t\n#\tO\n"\tO\n\nLast\tO')
+    assert task.train.texts == [["#tbt", "New", "York"], ["#", '"'], ["Last"]]
+    assert (task.metric, task.label_names) == ("f1", ["B-loc", "I-loc", "O"])
+
+
+def test_conll_2003_has_its_entities_last(read):
+    text = "-DOCSTART- -X- -X- O\n\nEU NNP B-NP B-ORG\nvotes VBZ B-VP O\n"
+    assert read("a.txt", text).train.labels == [["B-ORG", "O"]]
+    assert read("a.txt", text, label_column="2").train.labels == [["NNP", "VBZ"]]
+
+
+def test_conllu_comments_ranges_and_empty_nodes(read):
+    words = [("1-2", "can't", "_"), ("1", "ca", "AUX"), ("2", "n't", "PART")]
+    words += [("2.1", "go", "VERB"), ("3", "10 000", "NUM")]
+    lines = ("\t".join([number, form, "_", tag, *"_" * 6]) for number, form, tag in words)
+    task = read("a.conllu.gz", "# newdoc\n# text = can't\n#note\n" + "\n".join(lines) + "\n\n")
+    assert task.train.texts == [["ca", "n't", "10 000"]]
+    assert (task.metric, task.train.labels) == ("accuracy", [["AUX", "PART", "NUM"]])
+
+
+def test_parquet_keeps_the_names_of_numbered_labels(tmp_path):
+    features = {"ner_tags": {"feature": {"names": ["O", "B-x", "I-x"]}}}
+    about = {"huggingface": json.dumps({"info": {"features": features}})}
+    columns = {"id": ["0"], "tokens": [["a", "b"]], "pos_tags": [[5, 6]], "ner_tags": [[1, 0]]}
+    pyarrow.parquet.write_table(
+        pyarrow.table(columns, metadata=about), path := tmp_path / "a.parquet"
+    )
+    task = read_task(TaskConfig(train_file=path, eval_file=path))
+    assert (task.label_names, task.train.labels) == (["O", "B-x", "I-x"], [["B-x", "O"]])
+
+
+def test_numbered_labels_keep_their_order_and_can_be_named(read):
+    rows = "".join(f'{{"text": "a b", "label": {n}}}\n' for n in (10, 2.0, '"2"'))
+    assert read("a.jsonl", rows).label_names == ["2", "10"]
+    named = read("a.csv", "text,label\na,1\nb,0\n", label_names=("no", "yes"))
+    assert named.train.labels == ["yes", "no"]
+
+
+def test_a_label_that_training_lacks_is_reported(read, caplog):
+    task = read("a.csv", "text,label\na,x\nb,y\n", "text,label\nc,x\nd,z\n")
+    assert task.eval.labels == ["x", "z"] and "lacks (z); their 1 count as wrong" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "phrase"),
+    [
+        ("a.csv", "text,label\n", "a.csv has no rows"),
+        ("a.csv", "text,label\na,x\nb,\n", "a.csv, row 2: expected one label"),
+        ("a.csv", "text,label\na,x\nb,x\n", "every row has the same 'label'"),
+        ("a.csv", "text,colour,size\na,x,1\nb,y,2\n", "name it with --label_column"),
+        ("a.csv", "title,body,more,label\na b,c d,e f,x\ng h,i j,k l,y\n", "with --text_column"),
+        ("a.csv", "so good,pos\nso bad,neg\nquite good,pos\n", "seems to have no header"),
+        ("a.csv", "text,score\na,1.5\nb,n/a\nc,2.5\n", "row 2: expected a score, but found 'n/a'"),
+        ("a.csv", 'text,score\na,"1,5"\nb,"2,5"\n', "give --task_type"),
+        ("a.tsv", "text\tlabel\na\tx\nb\tc\ty\nd\tx\n", "line 3: the row has 3 field(s)"),
+        ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "it has 2 words but 1 tags"),
+        ("a.conll", "a\tO\nb\nc\tB-x\n", "line 2: expected 2 fields"),
+    ],
+)
+def test_a_faulty_or_unclear_file_is_refused(read, name, text, phrase):
+    with pytest.raises(InputError) as refusal:
+        read(name, text)
+    assert phrase in str(refusal.value)
+
+
+def test_a_folder_of_tasks(tmp_path):
+    train, dev = write_task(tmp_path / "SST-2", "classes")
+    for spare in ("test.csv", "original_train.csv", "._train.csv", "dev_ids.csv"):
+        (tmp_path / "SST-2" / spare).write_text("index\n1\n")
+    write_pairs(tmp_path / "blimp" / "data")
+    (tmp_path / ".git").mkdir()
+    suite = read_suite(SuiteConfig(tasks=tmp_path, max_pairs=4))
+    assert list(suite) == ["SST-2", "blimp"]
+    assert (suite["SST-2"].train.path, suite["SST-2"].eval.path) == (train, dev)
+    assert list(map(len, suite["blimp"].paradigms.values())) == [4, 4]
+    assert list(read_suite(SuiteConfig(tasks=tmp_path, only=("sst2",)))) == ["SST-2"]
+    with pytest.raises(InputError, match="has no task blimb; did you mean blimp"):
+        read_suite(SuiteConfig(tasks=tmp_path, only=("blimb",)))
+
+
+def test_the_quick_suite_is_short_unless_a_length_is_given(tmp_path):
+    quick = SuiteConfig(tasks=tmp_path, quick=True)
+    write_task(tmp_path / "own", "classes")
+    with pytest.raises(InputError, match="name your own with --only"):
+        read_suite(quick)
+    write_task(tmp_path / QUICK_TASKS[0], "classes")
+    assert list(read_suite(quick)) == [QUICK_TASKS[0]]
+    assert quick.shortened(FinetuneConfig()).steps(32_000) < 1000
+    assert quick.shortened(FinetuneConfig(num_train_epochs=1)).steps(32_000) == 1000
+
+
+def test_task_toml_settles_what_is_unclear(tmp_path):
+    rows = [{"a": "x y", "b": "z", "c": "1"}, {"a": "y x", "b": "w", "c": "2"}]
+    for name in ("one", "two"):
+        write_table(tmp_path / "own" / f"{name}.csv", rows)
+    files = 'train_file = "one.csv"\neval_file = "two.csv"\n'
+    for text, phrase in {
+        "": "has no file named train; set train_file in",
+        files: "--label_column .* put such flags in .*task.toml",
+        f"{files}label = 'c'": "unknown key label",
+        f"{files}task_type = 'ranking'": "task_type must be one of",
+        "format = 2": "reads only format 1",
+        files.replace("two", "one"): "cannot be both trained and evaluated on",
+    }.items():
+        (tmp_path / "own" / "task.toml").write_text(text)
+        with pytest.raises(InputError, match=phrase):
+            read_suite(SuiteConfig(tasks=tmp_path))
+    settings = 'text_column = ["b", "a"]\nlabel_column = "c"\ntask_type = "regression"'
+    (tmp_path / "own" / "task.toml").write_text(files + settings)
+    train = read_suite(SuiteConfig(tasks=tmp_path))["own"].train
+    assert (train.texts[0], train.labels) == (["z", "x y"], [1.0, 2.0])
