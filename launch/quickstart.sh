@@ -26,10 +26,16 @@ LENGTH1=32 LENGTH2=128 "$root/data/both_phases.sh" "$out/data" "$@" --recipe qui
 
 echo "== Training two teams: burn-in, codistillation, then phase 2 at the longer length"
 flags=(--recipe quickstart)
-[[ -f $out/data/phase1/corpus_test_0.hdf5 ]] || flags+=(--eval_steps 0) # Too little to hold out.
+held_out=$out/data/phase1/corpus_test_0.hdf5
+[[ -f $held_out ]] || flags+=(--eval_steps 0) # Too little to hold out.
 "$root/launch/pretrain.sh" "$out/data" "$out/run" "${flags[@]}"
 
 echo "== Exporting team 0"
 [[ -f $out/model/config.json ]] || codistill export "$out/run" --team 0 --output_dir "$out/model"
 codistill fill-mask "$out/model" "${prompts[@]}"
 echo "== The model is in $out/model, and the metrics are in $out/run"
+if [[ -f $held_out ]]; then
+    python "$root/launch/closing_figure.py" "$out/model" "$out/data/phase1"
+else
+    echo "The text is too short to hold any out, so the model's accuracy is not measured."
+fi
