@@ -39,7 +39,7 @@ def run(argv: Sequence[str]) -> None:
     with exit_on_signal(), staged(config.output_dir) as scratch:
         if any(path.name != STAGING for path in config.output_dir.iterdir()):
             raise InputError(f"{config.output_dir} is not empty; choose another --output_dir")
-        from codistill.eval.finetune import baseline, measure, vocabulary_of
+        from codistill.eval.finetune import baseline, measure
         from codistill.experiments.scoring import build_finetuner
 
         finetuner = build_finetuner(config.open(), config.finetune)
@@ -50,7 +50,7 @@ def run(argv: Sequence[str]) -> None:
             "train_rows": len(task.train.texts),
             "eval_rows": len(task.eval.texts),
         }
-        model.export(scratch, vocabulary_of(finetuner.saved), finetuner.max_length)
+        model.export(scratch, finetuner.vocabulary(task), finetuner.max_length)
         pairs = zip(task.eval.labels, guesses, strict=True)
         lines = (json.dumps({"label": label, "prediction": guess}) + "\n" for label, guess in pairs)
         write_text(scratch / "predictions.jsonl", "".join(lines))

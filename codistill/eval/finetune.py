@@ -22,6 +22,7 @@ from codistill.eval.task_rows import (
     TokenRow,
     encode_texts,
     encode_words,
+    for_split_words,
     inference_batches,
     longest_first,
     pack,
@@ -49,7 +50,9 @@ class Diverged(InputError):
 
 def vocabulary_of(saved: SavedModel) -> Vocabulary:
     if saved.vocabulary is None:
-        raise InputError(f"{saved.origin} has no tokenizer; give its vocab.txt as --vocab_file")
+        raise InputError(
+            f"{saved.origin} has no tokenizer; give its vocab.txt or tokenizer.json as --vocab_file"
+        )
     return saved.vocabulary
 
 
@@ -70,8 +73,12 @@ class Finetuner:
     def precision(self) -> str:
         return choose_precision(self.config.precision, self.device, self.saved.config.hidden_size)
 
-    def encode(self, task: Task, split: Split) -> list[TokenRow]:
+    def vocabulary(self, task: Task) -> Vocabulary:
         vocabulary = vocabulary_of(self.saved)
+        return for_split_words(vocabulary) if task.kind == "tagging" else vocabulary
+
+    def encode(self, task: Task, split: Split) -> list[TokenRow]:
+        vocabulary = self.vocabulary(task)
         if task.kind == "tagging":
             return encode_words(split, vocabulary, self.max_length)
         return encode_texts(split, vocabulary, self.max_length, bool(self.saved.config.token_types))

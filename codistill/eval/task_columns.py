@@ -13,6 +13,7 @@ Columns = Mapping[str, Sequence[Any]]
 _TEXT = re.compile(
     r"(text|sentence|question)([ _]?[12ab])?|#[12] string|premise|hypothesis|passage|tokens|words"
 )
+_SECOND_TEXT = re.compile(r"(2|[ _]b)$|#2|hypothesis")
 # The first of these patterns that any column has decides.
 _LABELS = (
     re.compile(r"(gold[ _])?labels?"),
@@ -54,7 +55,7 @@ def infer_text_columns(columns: Columns, label: str, path: Path) -> list[str]:
     found = others if len(others) == 1 else named or prose
     if len(found) not in (1, 2) or (len(named) == 1 and prose):
         raise _unclear(path, "the text", columns, "--text_column")
-    return found
+    return sorted(found, key=lambda name: bool(_SECOND_TEXT.search(folded(name))))
 
 
 def _is_prose(values: Sequence[Any]) -> bool:

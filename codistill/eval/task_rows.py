@@ -1,13 +1,15 @@
 """From a task's text to rows of tokens, and from those to unpadded batches."""
 
 import copy
+import dataclasses
+import json
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer
 
+from codistill.data.pretrained import PretrainedTokenizer
 from codistill.data.vocabulary import Vocabulary
 from codistill.eval.tasks import Split
 from codistill.models.batch import Batch
@@ -21,23 +23,30 @@ class TokenRow(NamedTuple):
     """The positions at which the model predicts, if it predicts for tokens."""
 
 
-def plain_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
-    """A published tokenizer may come with its own padding and truncation."""
-    tokenizer = copy.deepcopy(vocabulary.model_tokenizer())
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+def for_split_words(vocabulary: Vocabulary) -> Vocabulary:
+    """Byte-level BPE knows the start of a word by a space, which split words have lost."""
+    if not isinstance(vocabulary, PretrainedTokenizer):
+        return vocabulary
+    definition = json.loads(vocabulary.definition)
+    splitter = definition["pre_tokenizer"] or {}
+    steps = [s for s in splitter.get("pretokenizers", [splitter]) if s.get("type") == "ByteLevel"]
+    if not steps:
+        return vocabulary
+    steps[0]["add_prefix_space"] = True
+    settings = vocabulary.settings | {"add_prefix_space": True}
+    return dataclasses.replace(vocabulary, definition=json.dumps(definition), settings=settings)
 
 
 def encode_texts(
     split: Split, vocabulary: Vocabulary, max_length: int, token_types: bool
 ) -> list[TokenRow]:
     """A row for each text or pair. One that is too long loses the end of its longer text."""
-    tokenizer = plain_tokenizer(vocabulary)
+    tokenizer = vocabulary.model_tokenizer()
     inputs = [texts[0] if len(texts) == 1 else tuple(texts) for texts in split.texts]
     encodings = tokenizer.encode_batch(inputs)
     if long := [at for at, encoding in enumerate(encodings) if len(encoding) > max_length]:
         warn_once(f"{split.path}: {len(long):,} row(s) are cut to {max_length} tokens")
+        tokenizer = copy.deepcopy(tokenizer)
         tokenizer.enable_truncation(max_length)
         for at in long:
             encodings[at] = tokenizer.encode(*split.texts[at])
@@ -48,11 +57,9 @@ def encode_words(split: Split, vocabulary: Vocabulary, max_length: int) -> list[
     """Rows that mark the first token of every word, in order. A long sentence takes several."""
     special, room = vocabulary.special_ids, max_length - 2
     words = list(dict.fromkeys(chain.from_iterable(split.texts)))
-    # Byte-level BPE knows the start of a word by its space. Other tokenizers ignore it.
-    encodings = plain_tokenizer(vocabulary).encode_batch(
-        [f" {word}" for word in words], add_special_tokens=False
-    )
-    pieces = {w: e.ids[:room] or [special["unk"]] for w, e in zip(words, encodings, strict=True)}
+    encodings = vocabulary.model_tokenizer().encode_batch(words, add_special_tokens=False)
+    unknown = [special.get("unk", special["mask"])]  # A word may be all control characters.
+    pieces = {w: e.ids[:room] or unknown for w, e in zip(words, encodings, strict=True)}
 
     def windows(sentence: list[str]) -> Iterator[tuple[list[int], list[int]]]:
         ids: list[int] = []

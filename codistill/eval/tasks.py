@@ -4,6 +4,7 @@ import json
 import math
 import re
 import reprlib
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -130,7 +131,7 @@ def _stored_label_names(path: Path, column: str) -> list[str]:
 def _as_text(value: Any) -> str:
     """One spelling for a label, so that 1, 1.0 and "1" are the same class."""
     text = "" if value is None or value != value else str(value).strip()
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", text))
 
 
 def _looks_like_scores(name: str, values: Sequence[Any]) -> bool:
@@ -176,6 +177,11 @@ def _split(
             raise InputError(f"{path}, row {number}: {error}") from None
     if not any(True for _ in split.each_label()):
         raise InputError(f"{path} has no tagged words")
+    blank = [n for n, row in enumerate(split.texts, 1) if not (row and all(map(str.strip, row)))]
+    if len(blank) == len(split.texts):
+        raise InputError(f"{path}: every row has an empty text; check --text_column")
+    if blank:
+        logger.warning(f"{path}: these rows have an empty text: {abridged(map(str, blank))}")
     return split
 
 
@@ -216,6 +222,9 @@ def _label_names(train: Split, evaluation: Split, given: list[str]) -> list[str]
     spellings = Counter(name.casefold() for name in names)
     if alike := [name for name in names if spellings[name.casefold()] > 1]:
         logger.warning(f"{train.path}: {abridged(alike)} differ only in case, but stay separate")
+    known = Counter(train.each_label())
+    if known.total() > 20 * len(known) and (rare := [n for n in known if known[n] == 1]):
+        logger.warning(f"{train.path}: these labels occur only once: {abridged(map(repr, rare))}")
     counts = Counter(evaluation.each_label())
     if unknown := sorted(counts.keys() - set(names)):
         fault = f"{evaluation.path} has labels that {train.path} lacks ({abridged(unknown)})"

@@ -22,7 +22,6 @@ from codistill.eval.minimal_pairs import MinimalPairs, judge
 from codistill.eval.progress import Progress
 from codistill.eval.suite import Suite
 from codistill.eval.task_config import FinetuneConfig
-from codistill.eval.task_rows import plain_tokenizer
 from codistill.eval.tasks import Task
 from codistill.experiments.scores import FORMAT_VERSION, SCORES, Scores, TaskSummary, Trial
 from codistill.models.build import build_model
@@ -159,7 +158,7 @@ def _task_digest(task: Task | MinimalPairs) -> str:
 
 
 def _architecture_digest(saved: SavedModel) -> str:
-    return _digest([saved.config.to_json(), plain_tokenizer(vocabulary_of(saved)).to_str()])
+    return _digest([saved.config.to_json(), vocabulary_of(saved).model_tokenizer().to_str()])
 
 
 def _model_digest(saved: SavedModel) -> str:

@@ -6,10 +6,12 @@ import families
 import pytest
 import torch
 import transformers
+from conftest import WORDS
 from harness import ROOT, flags, start_training
 from labelled import write_table, write_task
 
 from codistill.cli import main
+from codistill.data.pretrained import PretrainedTokenizer
 from codistill.eval.suite import read_suite
 from codistill.eval.task_config import SuiteConfig, TaskConfig
 from codistill.eval.tasks import read_task
@@ -85,6 +87,23 @@ def test_every_family_predicts_the_same_in_transformers(finetune, assets, tmp_pa
     model = families.save(network, tmp_path / "model", assets / "phase1")
     finetune(model, files := write_task(tmp_path, kind), max_steps=2, learning_rate=1e-3)
     assert_transformers_agrees(tmp_path / "out", files)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("RobertaTokenizer", "tags"), *(("PreTrainedTokenizerFast", k) for k in ("scores", "tags"))],
+)
+def test_byte_level_bpe_splits_words_as_transformers_does(finetune, tmp_path, name, kind):
+    network = families.network("roberta", vocab_size=300, max_position_embeddings=64)
+    model = families.save(network, tmp_path / "model")
+    tokenizer = PretrainedTokenizer.train(lambda: [" ".join(WORDS)], 300, lowercase=False)
+    roles = {"bos_token": "[CLS]", "eos_token": "[SEP]"}
+    tokenizer.write(model, tokenizer_class=name, add_prefix_space=False, **roles)
+    finetune(model, files := write_task(tmp_path, kind), max_steps=1, learning_rate=1e-4)
+    assert_transformers_agrees(tmp_path / "out", files)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    split = tokenizer(WORDS[:3], is_split_into_words=True).input_ids
+    assert (split == tokenizer.encode(" ".join(WORDS[:3]))) == (kind == "tags")
 
 
 @pytest.mark.parametrize("family", ["bert", "mpnet"])

@@ -95,11 +95,23 @@ def test_a_label_that_training_lacks_is_reported(read, caplog):
     assert task.eval.labels == ["x", "z"] and "lacks (z); their 1 count as wrong" in caplog.text
 
 
+def test_likely_slips_are_reported_and_kept(read, caplog):
+    task = read("a.csv", "text,label\n" + "a,café\nb,cafe\u0301\nc,tea\n" * 30 + ",n/a\n")
+    assert task.label_names == ["café", "n/a", "tea"] and len(task.train.texts) == 91
+    assert "have an empty text: 91" in caplog.text and "only once: 'n/a'" in caplog.text
+
+
+def test_a_pair_keeps_its_order_whatever_the_columns_order(read):
+    task = read("a.csv", "label,hypothesis,premise\nx,b,a\ny,d,c\n")
+    assert task.train.texts == [["a", "b"], ["c", "d"]]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "phrase"),
     [
         ("a.csv", "text,label\n", "a.csv has no rows"),
         ("a.csv", "text,label\na,x\nb,\n", "a.csv, row 2: expected one label"),
+        ("a.csv", "text,label\n,x\n,y\n", "every row has an empty text"),
         ("a.csv", "text,label\na,x\nb,x\n", "every row has the same 'label'"),
         ("a.csv", "text,colour,size\na,x,1\nb,y,2\n", "name it with --label_column"),
         ("a.csv", "title,body,more,label\na b,c d,e f,x\ng h,i j,k l,y\n", "with --text_column"),
