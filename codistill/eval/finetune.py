@@ -17,11 +17,12 @@ from codistill.data.vocabulary import Vocabulary
 from codistill.eval.progress import Progress
 from codistill.eval.task_config import FinetuneConfig
 from codistill.eval.task_metrics import class_metrics, entity_metrics, score_metrics
-from codistill.eval.task_model import TaskModel, has_token_types
+from codistill.eval.task_model import TaskModel, build_task_model
 from codistill.eval.task_rows import (
     TokenRow,
     encode_texts,
     encode_words,
+    for_split_words,
     inference_batches,
     longest_first,
     pack,
@@ -39,9 +40,19 @@ _REPORTS = 10
 """How often in a run the host waits for the device, to show the loss."""
 
 
+class Diverged(InputError):
+    def __init__(self, origin: str) -> None:
+        super().__init__(
+            f"{origin} gave values that are not finite; lower --learning_rate, "
+            "use --precision fp32, or try an earlier --step"
+        )
+
+
 def vocabulary_of(saved: SavedModel) -> Vocabulary:
     if saved.vocabulary is None:
-        raise InputError(f"{saved.origin} has no tokenizer; give its vocab.txt as --vocab_file")
+        raise InputError(
+            f"{saved.origin} has no tokenizer; give its vocab.txt or tokenizer.json as --vocab_file"
+        )
     return saved.vocabulary
 
 
@@ -62,15 +73,19 @@ class Finetuner:
     def precision(self) -> str:
         return choose_precision(self.config.precision, self.device, self.saved.config.hidden_size)
 
-    def encode(self, task: Task, split: Split) -> list[TokenRow]:
+    def vocabulary(self, task: Task) -> Vocabulary:
         vocabulary = vocabulary_of(self.saved)
+        return for_split_words(vocabulary) if task.kind == "tagging" else vocabulary
+
+    def encode(self, task: Task, split: Split) -> list[TokenRow]:
+        vocabulary = self.vocabulary(task)
         if task.kind == "tagging":
             return encode_words(split, vocabulary, self.max_length)
-        return encode_texts(split, vocabulary, self.max_length, has_token_types(self.saved.config))
+        return encode_texts(split, vocabulary, self.max_length, bool(self.saved.config.token_types))
 
     def train(self, task: Task, seed: int, progress: Progress) -> TaskModel:
         torch.manual_seed(derive_seed(seed, "finetune"))
-        model = TaskModel(self.saved, task).to(self.device)
+        model = build_task_model(self.saved, task).to(self.device)
         rows = self.encode(task, task.train)
         if task.kind == "regression":  # Standard scores suit one learning rate, whatever the scale.
             scores = np.array(task.train.labels)
@@ -121,7 +136,7 @@ class Finetuner:
                 bar.update()
                 if len(losses) >= steps / _REPORTS or step + 1 == steps:
                     if not math.isfinite(mean_loss := torch.stack(losses).mean().item()):
-                        raise self._diverged()
+                        raise Diverged(self.saved.origin)
                     progress.note(f"step {step + 1:,}/{steps:,}  loss {mean_loss:.3f}")
                     losses.clear()
 
@@ -139,18 +154,12 @@ class Finetuner:
             found.update(zip(chosen, logits.split(sizes), strict=True))
         logits = torch.cat([found[at] for at in range(len(rows))])
         if not logits.isfinite().all():
-            raise self._diverged()
+            raise Diverged(self.saved.origin)
         if task.kind == "regression":
             return logits[:, 0].tolist()
         guesses = [task.label_names[at] for at in logits.argmax(1).tolist()]
         return (
             _take(guesses, list(map(len, task.eval.texts))) if task.kind == "tagging" else guesses
-        )
-
-    def _diverged(self) -> InputError:
-        return InputError(
-            f"fine-tuning {self.saved.origin} gave values that are not finite; "
-            "lower --learning_rate, or use --precision fp32"
         )
 
 
