@@ -63,7 +63,7 @@ class DataConfig:
     num_workers: int = free("the loader processes of each rank", 1, least=0, most=256)
 
     def __post_init__(self) -> None:
-        _check_text_options(self.tokenizer, self.vocab_file, self.encoding)
+        _check_encoding(self.encoding)
         count = len(self.text or self.sources)
         if self.weights and len(self.weights) != count:
             raise InputError(
@@ -111,7 +111,9 @@ class PrepareConfig:
     vocab_size: int | None = option("train a vocabulary of this size", None, least=32, most=1 << 22)
     tokenizer_type: Literal["wordpiece", "bpe"] = option("the kind to train", "wordpiece")
     tokenizer: str | None = option(f"train none, but use {_TOKENIZER}", None)
-    vocab_file: Path | None = option("train none, but use this vocab.txt", None)
+    vocab_file: Path | None = option(
+        "train none, but use this vocab.txt, unless --tokenizer is given", None
+    )
     shard_format: Literal["pairs", "tokens"] | None = option(
         "masked sentence pairs, or plain tokens for a model with no next-sentence head "
         "(default: pairs for WordPiece, and otherwise tokens)",
@@ -142,7 +144,7 @@ class PrepareConfig:
     )
 
     def __post_init__(self) -> None:
-        _check_text_options(self.tokenizer, self.vocab_file, self.encoding)
+        _check_encoding(self.encoding)
         if not (self.vocab_size or self.vocab_file or self.tokenizer):
             raise InputError(
                 "give either --vocab_size, to train a vocabulary, or --vocab_file or --tokenizer"
@@ -153,11 +155,7 @@ class PrepareConfig:
         return self.max_predictions_per_seq or math.ceil(self.max_seq_length * self.masked_lm_prob)
 
 
-def _check_text_options(
-    tokenizer: str | None, vocab_file: Path | None, encoding: str | None
-) -> None:
-    if tokenizer and vocab_file:
-        raise InputError("give either --tokenizer or --vocab_file")
+def _check_encoding(encoding: str | None) -> None:
     try:
         "".encode(encoding or "utf-8")
     except LookupError:

@@ -42,6 +42,10 @@ def choose_methods(
             raise InputError(
                 f"--{flag} cannot be compared; each run is one whole phase, in one job"
             )
+    if recipe.data.text or recipe.schedule.epochs or recipe.schedule.max_tokens:
+        raise InputError(
+            "a comparison takes prepared shards as --input_file, and its length as --max_steps"
+        )
     if recipe.distill.num_teams == 1:
         raise InputError("a comparison needs --num_teams 2 or more")
     recipe = replace(

@@ -97,11 +97,11 @@ def build_run_spec(
     if config.metrics.tensorboard:
         import_tensorboard()
     splits = share(find_shards, config.data.sources)
+    check_one_kind(shards := [shard for each in splits for shard in each.training + each.test])
     resume = _resume_point(config, notes, share)
     if _began_on_the_last_source_alone(config, resume):
         config, splits = replace(config, input_file=config.data.sources[-1]), splits[-1:]
         notes.append(f"this run began on {config.data.input_file} alone, and goes on with that")
-    check_one_kind(shards := [shard for each in splits for shard in each.training + each.test])
 
     teacher = None
     if config.teacher.enabled:

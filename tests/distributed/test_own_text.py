@@ -18,6 +18,7 @@ from codistill.data.shards import find_shards
 from codistill.data.tokenizer import find_vocabulary
 from codistill.eval.held_out import held_out_rows
 from codistill.trainer import text as text_module
+from codistill.trainer.inspection import inspect
 
 
 @pytest.fixture(scope="module")
@@ -194,12 +195,10 @@ def test_refusals(refused, assets, own, base_options, run, tmp_path):
     assert not run.exists()
 
 
-def test_inspect_finds_a_flipped_bit(own, printed, tmp_path, capsys):
+def test_inspect_finds_a_flipped_bit(own, tmp_path, capsys):
     shards = shutil.copytree(own / "a", tmp_path / "a")
-    assert "training: 1 sound, 0 bad" in printed("inspect", shards)
+    assert not inspect(shards, None) and "training: 1 sound, 0 bad" in capsys.readouterr().out
     data = bytearray((path := shards / "corpus_training_0.tok").read_bytes())
     data[1000] ^= 1
     path.write_bytes(data)
-    with pytest.raises(SystemExit):
-        printed("inspect", shards)
-    assert f"BAD {path} fails its checksum" in capsys.readouterr().out
+    assert inspect(shards, None) and f"BAD {path} fails its checksum" in capsys.readouterr().out

@@ -84,6 +84,7 @@ PULL, INT8, DILOCO = {"swap_pull": 0.5}, {"swap_precision": "int8"}, {"diloco_st
 EXACT_OVERLAP = OVERLAP | {"swap_precision": "fp32"}
 FOLDER = SWAP | {"exchange_dir": Fixture("folder_with_a_peer"), "team_index": 0, "max_steps": 12}
 TEACHER = {"teacher": Fixture("teacher"), "hidden_weight": 0.5}
+TEXT = {"input_file": None, "text": Fixture("text"), "tokenizer": Fixture("tokenizer")}
 
 MATRIX = {
     # One rank. In fp32 attention is padded, and in half precision it is flash.
@@ -112,6 +113,8 @@ MATRIX = {
     "shared-gpu-sharded": Case(2, "exact", TP | FSDP, share_gpu=True),
     "shared-gpu-original": Case(2, "exact", SWAP, (GLOO_OUT,), share_gpu=True),
     "shared-gpu-logit": Case(2, "exact", LOGIT, (GLOO_OUT,), share_gpu=True),
+    # Text, which becomes token shards, with an evaluation before the first step.
+    "text-bf16": Case(1, "modern", TEXT | BF16, resume=True),
     # A teacher.
     "teacher-live-bf16": Case(1, "modern", TEACHER | BF16, resume=True),
     "teacher-ranks": Case(3, "exact", TEACHER | {"teacher_ranks": 2}),
@@ -149,6 +152,16 @@ def teacher(base_options, assets, tmp_path_factory):
     options = base_options | {"config_file": assets / "deep.json", "output_dir": run}
     start_training(1, **options).succeeds()
     return run
+
+
+@pytest.fixture
+def text(assets):
+    return assets / "text.txt"
+
+
+@pytest.fixture
+def tokenizer(assets):
+    return assets / "phase1"
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from conftest import documents, prepare, write_documents
 from hypothesis import given
 from hypothesis import strategies as st
 
-from codistill.data import words
+from codistill.data import examples, words
 from codistill.data.hdf5 import Limits
 from codistill.data.rows import concatenate
 from codistill.data.shards import Reader, find_shards

@@ -22,7 +22,7 @@ ADDED = "covid-19"
 TEXTS = [
     "\n".join(" ".join(paragraph) for paragraph in documents(60, seed=1)),  # Several passages.
     " ".join(documents(1, seed=2, sentences=500)[0]),  # One paragraph that must be cut.
-    f"  Ban {ADDED} dor,  naïve café!\n\nНаука и жизнь. 東京は晴れ。 हिन्दी 🙂\tit's 3.14",
+    f"  Ban {ADDED} dor,  naïve café!\n\n жизнь. 東京は晴れ。 हिन्दी 🙂\tit's 3.14",
     "Lin",
 ]
 
@@ -200,7 +200,6 @@ def test_tokenizers_that_cannot_serve(records, refused, tmp_path):
 
     source = own_tokenizer("bpe", tmp_path / "tokenizer")
     assert "decides its own casing" in message(source, "--do_lower_case")
-    assert "either --tokenizer or --vocab_file" in message(source, "--vocab_file", records)
     assert "holds no tokenizer" in message(tmp_path)
     (source / "tokenizer_config.json").unlink()
     assert "has no pad_token, mask_token" in message(source)

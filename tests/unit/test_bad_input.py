@@ -207,7 +207,8 @@ def test_what_is_probably_a_slip_gets_a_notice(base_options, assets, tmp_path, c
         return err + "".join(line for line in out.splitlines() if line.startswith("note"))
 
     assert notices() == ""
-    assert f"so {assets / 'phase2'} is left out" in notices("--input_file", assets / "phase2")
+    twice = notices("--eval_dir", assets / "phase2", eval_dir=assets / "phase1")
+    assert f"so {assets / 'phase2'} is left out" in twice
     assert "--recipe corpus" in notices(learning_rate=None)
     (tmp_path / "model.json").write_text(json.dumps(CONFIGS["classic"] | {"hiden_act": "relu"}))
     assert "did you mean hidden_act?" in notices(config_file=tmp_path / "model.json")
