@@ -1,4 +1,4 @@
-"""80/10/10 masking, for `prepare` and for `--dynamic_masking`."""
+"""80/10/10 masking, for `prepare`, for `--dynamic_masking` and for token shards."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,8 +6,9 @@ from typing import Self
 import numpy as np
 
 from codistill.data.rows import Rows
-from codistill.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.data.vocabulary import Vocabulary
 from codistill.utils.errors import InputError
+from codistill.utils.seeds import GOLDEN, split_mix
 
 
 @dataclass(frozen=True)
@@ -17,19 +18,17 @@ class Masker:
     """[CLS] and [SEP], which are never masked."""
     replacements: np.ndarray
     """The tokens that may stand in for a masked one."""
-    continuations: np.ndarray | None = None
-    """For whole-word masking, the tokens that go on with the word before them."""
+    word_parts: tuple[np.ndarray, np.ndarray] | None = None
+    """For whole-word masking, as the vocabulary gives them."""
 
     @classmethod
     def from_vocabulary(cls, vocabulary: Vocabulary, whole_words: bool) -> Self:
-        ids = vocabulary.ids
-        special = [ids[token] for token in SPECIAL_TOKENS.values()]
-        pieces = [n for n, token in enumerate(vocabulary.tokens) if token.startswith("##")]
+        ids = vocabulary.special_ids
         return cls(
-            mask_id=ids["[MASK]"],
-            separators=(ids["[CLS]"], ids["[SEP]"]),
-            replacements=np.setdiff1d(np.arange(len(vocabulary)), special),
-            continuations=np.array(pieces, int) if whole_words else None,
+            mask_id=ids["mask"],
+            separators=(ids["cls"], ids["sep"]),
+            replacements=np.delete(np.arange(len(vocabulary)), vocabulary.reserved_ids),
+            word_parts=vocabulary.word_parts() if whole_words else None,
         )
 
     @classmethod
@@ -61,13 +60,14 @@ class Masker:
         eligible &= (tokens != self.separators[0]) & (tokens != self.separators[1])
         noise = _noise(seed, np.arange(rows.size) if keys is None else keys, tokens.shape[1])
         priority = (noise >> np.uint64(1)).astype(np.int64)
-        if self.continuations is None:
+        if self.word_parts is None:
             chosen = _choose_tokens(priority, eligible, counts)
         else:
-            continues = np.isin(tokens, self.continuations)
+            continuing, open_ended = (part.take(tokens, mode="clip") for part in self.word_parts)
+            continues = continuing & np.roll(open_ended, 1, axis=1)
             chosen = _choose_words(priority, eligible, continues, counts)
 
-        draw = _mix(noise[chosen])
+        draw = split_mix(noise[chosen])
         fate, substitute = draw % np.uint64(10), draw // np.uint64(10)
         random = self.replacements[substitute % np.uint64(len(self.replacements))]
         masked = tokens.copy()
@@ -103,16 +103,5 @@ def _choose_words(
 
 def _noise(seed: int, keys: np.ndarray, width: int) -> np.ndarray:
     """64 random bits for each cell, from its own coordinates, whichever rows come with it."""
-    keys = _mix(_mix(keys.astype(np.uint64)) ^ np.uint64(seed))
-    return _mix(keys[:, None] + np.arange(width, dtype=np.uint64) * _GOLDEN)
-
-
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-
-
-def _mix(x: np.ndarray) -> np.ndarray:
-    """The SplitMix64 hash."""
-    x = x + _GOLDEN
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    keys = split_mix(split_mix(keys.astype(np.uint64)) ^ np.uint64(seed))
+    return split_mix(keys[:, None] + np.arange(width, dtype=np.uint64) * GOLDEN)
