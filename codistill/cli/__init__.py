@@ -21,6 +21,7 @@ COMMANDS = {
     "cache-teacher": "store a teacher's predictions beside the shards",
     "evaluate": "measure a model on held-out shards",
     "finetune": "fine-tune a model on a labelled task, and measure it",
+    "score": "compare models on a folder of tasks, over several seeds",
     "export": "write a folder that transformers loads",
     "inspect": "verify a run's snapshots, or describe shards and find bad ones",
     "fill-mask": "show a model's guesses for masked words",
