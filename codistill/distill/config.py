@@ -33,7 +33,6 @@ class DistillConfig:
         None,
         least=1,
         most=1 << 12,
-        common=True,
     )
     burnin_steps: int = option(
         "the steps before distillation starts, counted across phases", 0, least=0, common=True

@@ -195,7 +195,7 @@ def test_shards_with_different_vocabularies_are_never_mixed(
             archive.write(path, path.relative_to(data))
     for source in (data, data / "*" / "*.hdf5", tmp_path / "data.zip"):
         message = refusal(input_file=source)
-        assert "other/vocab.txt and " in message and "phase1/vocab.txt differ" in message
+        assert "/other and " in message and "/phase1 differ" in message
     assert f"{other} has another vocabulary" in refusal(eval_dir=other)
 
 

@@ -78,7 +78,7 @@ def test_bert_without_its_next_sentence_head_is_a_masked_lm(tmp_path):
 )
 def test_limits_are_what_the_model_really_takes(values, length, segments):
     config = parse_config(values | {"max_position_embeddings": 514}, "test")
-    assert limits_of(config)[1:] == (length, segments)
+    assert limits_of(config)[1:3] == (length, segments)
     assert limits_of(config.without_next_sentence()) == limits_of(config)
 
 
