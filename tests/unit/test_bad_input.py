@@ -1,6 +1,7 @@
 """Bad input is refused before the first step, with the cause and the fix."""
 
 import json
+import re
 import shutil
 import zipfile
 
@@ -195,7 +196,7 @@ def test_shards_with_different_vocabularies_are_never_mixed(
             archive.write(path, path.relative_to(data))
     for source in (data, data / "*" / "*.hdf5", tmp_path / "data.zip"):
         message = refusal(input_file=source)
-        assert "/other and " in message and "/phase1 differ" in message
+        assert re.search(r"other(/vocab.txt)? and .*phase1(/vocab.txt)? differ", message)
     assert f"{other} has another vocabulary" in refusal(eval_dir=other)
 
 
