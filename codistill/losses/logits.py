@@ -135,6 +135,9 @@ def row_chunks(logits: Logits, cpu_budget: int | None = None) -> list[slice]:
     rows = logits.shape[0]
     classes = NOMINAL_SHARD if shard_of(logits).group else logits.shape[1]
     budget = (cpu_budget or CPU_CHUNK) if logits.device.type == "cpu" else ACCELERATOR_CHUNK
+    if logits.device.type == "cpu" and not cpu_budget:
+        # Each chunk reads the whole decoder, so a larger vocabulary must not mean fewer rows.
+        classes = min(classes, NOMINAL_SHARD)
     count = max(-(-rows * classes // budget), getattr(logits, "fewest_chunks", 1))
     count = max(1, min(rows, count))
     return [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]

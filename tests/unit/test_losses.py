@@ -119,6 +119,11 @@ def test_the_logits_are_never_whole(monkeypatch):
     assert max(sizes) == 10 * 500
 
 
+def test_a_large_vocabulary_keeps_enough_rows_in_a_chunk_for_a_fast_product():
+    chunks = logits_module.row_chunks(LazyLogits(torch.zeros(512, 1), torch.zeros(250_002, 1)))
+    assert [chunk.stop - chunk.start for chunk in chunks] == [128] * 4
+
+
 def test_logits_of_different_shapes_are_refused():
     with pytest.raises(ValueError, match=r"\[2, 3\] but the teacher's are \[2, 4\]"):
         kd_loss(torch.zeros(2, 3), torch.zeros(2, 4))
