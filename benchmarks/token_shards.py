@@ -4,7 +4,6 @@ Times are processor time, summed over threads, so they hold on a machine that ha
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -26,17 +25,23 @@ from codistill.models.batch import Batch
 SHARD = "corpus_training_0.tok"
 TOKENS_TO_LOAD = 4_000_000
 # Rows in a rank's batch, their length, and whether whole words are masked.
-LOADS = (32, 128, False), (32, 512, False), (32, 512, True)
+LOADS = (128, 128, False), (32, 128, False), (32, 512, False), (32, 512, True)
+# The system's own count of a child's peak memory starts from its parent's, so the child reports it.
+MEASURED = """
+import re, time
+from codistill.cli import main
+main()
+print(time.process_time(), re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+"""
 
 
 def prepare(text: Path, output: Path, tokenizer: str) -> tuple[float, int]:
     """The whole command's seconds, and its peak memory in bytes."""
     flags = [f"--output_dir={output}", f"--tokenizer={tokenizer}", "--shard_format=tokens"]
-    command = [sys.executable, "-m", "codistill", "prepare", str(text), *flags]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+    command = [sys.executable, "-c", MEASURED, "prepare", str(text), *flags]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    seconds, peak = output.split()[-2:]
+    return float(seconds), int(peak) * 1024
 
 
 def tokenise(texts: list[str], vocabulary: Vocabulary) -> float:
@@ -71,7 +76,6 @@ def main() -> None:
         tenth.mkdir()
         for file in files[::10]:
             (tenth / file.name).write_bytes(file.read_bytes())
-        # A child's peak starts from its parent's, so these come before the text is read here.
         peaks = [
             prepare(text, scratch / f"peak-{n}", options.tokenizer)[1]
             for n, text in enumerate((tenth, options.text))

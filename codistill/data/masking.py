@@ -71,7 +71,9 @@ class Masker:
         fate, substitute = draw % np.uint64(10), draw // np.uint64(10)
         random = self.replacements[substitute % np.uint64(len(self.replacements))]
         masked = tokens.copy()
-        masked[chosen] = np.select([fate < 8, fate == 8], [self.mask_id, random], tokens[chosen])
+        masked[chosen] = np.where(
+            fate < 8, self.mask_id, np.where(fate == 8, random, tokens[chosen])
+        )
         return rows._replace(input_ids=masked, labels=np.where(chosen, tokens, -1))
 
 

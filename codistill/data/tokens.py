@@ -82,19 +82,20 @@ class TokenStream:
         self.paths, self.headers = paths, headers
         self._starts = np.cumsum([0, *(header.tokens for header in headers)])
         self.size = int(self._starts[-1])
+        self._dtypes = [np.dtype(header.dtype) for header in headers]
         self._open: dict[int, int] = {}
 
     def read(self, starts: np.ndarray, width: int) -> np.ndarray:
         """`[len(starts), width]` tokens."""
-        tokens = np.empty((len(starts), width), np.int32)
         shards = np.searchsorted(self._starts, starts, side="right") - 1
-        offsets = starts - self._starts[shards]
-        for row, shard, offset in zip(tokens, shards.tolist(), offsets.tolist(), strict=True):
-            while len(row):
-                count = min(len(row), self.headers[shard].tokens - offset)
-                row[:count] = self._read(shard, offset, count)
-                row, shard, offset = row[count:], (shard + 1) % len(self.paths), 0
-        return tokens
+        offsets, parts = starts - self._starts[shards], []
+        for shard, offset in zip(shards.tolist(), offsets.tolist(), strict=True):
+            left = width
+            while left:
+                count = min(left, self.headers[shard].tokens - offset)
+                parts.append(self._read(shard, offset, count))
+                left, shard, offset = left - count, (shard + 1) % len(self.paths), 0
+        return np.concatenate(parts, dtype=np.int32, casting="unsafe").reshape(-1, width)
 
     def close(self) -> None:
         while self._open:
@@ -102,7 +103,7 @@ class TokenStream:
 
     def _read(self, shard: int, offset: int, count: int) -> np.ndarray:
         # A mapped file that someone cut short would kill the process. A read only comes up short.
-        dtype = np.dtype(self.headers[shard].dtype)
+        dtype = self._dtypes[shard]
         size, place = count * dtype.itemsize, _HEADER_BYTES + offset * dtype.itemsize
         data = os.pread(self._descriptor(shard), size, place)
         if len(data) < size:

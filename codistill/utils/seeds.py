@@ -5,6 +5,10 @@ from hashlib import blake2b
 import numpy as np
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = [
+    tuple(map(np.uint64, each)) for each in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+]
+_LAST_SHIFT = np.uint64(31)
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -16,6 +20,7 @@ def derive_seed(*parts: int | str) -> int:
 def split_mix(x: np.ndarray) -> np.ndarray:
     """The SplitMix64 hash of each element."""
     x = x + GOLDEN
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    for shift, factor in _ROUNDS:
+        x ^= x >> shift
+        x *= factor
+    return x ^ (x >> _LAST_SHIFT)
