@@ -1,6 +1,7 @@
 """Finding a model or a tokenizer that a user names: in a folder, or on the Hugging Face hub."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 from codistill.utils.errors import InputError
@@ -29,6 +30,12 @@ def locate(source: str, weights: bool = True) -> Path:
         return path
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) or Path(path.parts[0]).exists():
         raise InputError(f"{source} does not exist")
+    return _download(source, weights)
+
+
+@cache
+def _download(source: str, weights: bool) -> Path:
+    """A job opens its model several times, and should get the same revision each time."""
     try:
         from huggingface_hub import snapshot_download
     except ImportError:

@@ -12,6 +12,7 @@ from samples import assert_near, padded_rows
 from codistill.checkpoint.loading import open_model
 from codistill.cli import main
 from codistill.models.batch import Batch
+from codistill.utils.hub import locate
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -32,6 +33,12 @@ def test_logits_and_gradients_match_transformers(hub, name, lengths, error):
     assert ours.config.unpadded
     theirs = getattr(transformers, ours.config.architecture).from_pretrained(folder).eval()
     assert_matches_transformers(ours, theirs, padded_rows(ours.config.vocab_size, lengths), error)
+
+
+def test_a_process_asks_the_hub_once_for_a_model(hub, monkeypatch):
+    folder = hub(MINILM)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    assert locate(MINILM) == folder
 
 
 @pytest.mark.parametrize("name", [MINILM, "sentence-transformers/all-mpnet-base-v2"])
