@@ -73,6 +73,8 @@ class FallbackConfig(BertConfig):
                 sizes = {name: getattr(config, name, None) for name in _SIZES}
                 sizes["max_position_embeddings"] = sizes["max_position_embeddings"] or _NO_LIMIT
                 for name, size in sizes.items():
+                    if size is None:
+                        raise InputError(f"{kind.__name__} is not supported, as it has no {name}")
                     check_value(name, size, int, name)
                 embeddings = getattr(kind(config).base_model, "embeddings", None)
         except InputError:

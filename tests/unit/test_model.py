@@ -203,6 +203,7 @@ def test_a_modern_config_survives_transformers_own_spelling():
         ({"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "never run"),
         ({"model_type": "mpnet", "hidden_size": 100}, "transformers cannot build a MPNet"),
         ({"model_type": "mpnet", "num_hidden_layers": 10**9}, "must be at most 1,024"),
+        ({"model_type": "perceiver"}, "PerceiverForMaskedLM is not supported"),
         ({"model_type": "distilbert", "dim": "wide"}, "dim must be a positive whole number"),
         ({"model_type": "roberta", "pad_token_id": 600}, "leaves none"),
         ({"position_embedding_type": "relative_key"}, "not supported"),
