@@ -142,6 +142,6 @@ def test_a_bad_file_is_ignored_with_one_warning_until_it_is_mended(
 
     shutil.rmtree(path, ignore_errors=True)
     theirs.publish(payload, "bf16", 2)
-    letters = {}
-    until(lambda: letters.update(ours.collect()) or letters)
-    assert (letters[1].weights == payload).all()
+    messages = {}
+    until(lambda: messages.update(ours.collect()) or messages)
+    assert (messages[1].weights == payload).all()
