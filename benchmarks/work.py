@@ -10,6 +10,7 @@ import codistill
 from codistill.config import TrainConfig
 from codistill.data.rows import Rows
 from codistill.distributed.runtime import configure_runtime
+from codistill.models.base import Bert
 from codistill.models.build import build_model
 from codistill.models.config import BertConfig, read_config
 from codistill.trainer.builders import build_train_module
@@ -50,10 +51,14 @@ class Work(NamedTuple):
 
 
 def train_module_for(work: Work, precision: str, device: torch.device, **flags: Any) -> TrainModule:
+    return train_module_of(build_model(work.config), precision, device, **flags)
+
+
+def train_module_of(model: Bert, precision: str, device: torch.device, **flags: Any) -> TrainModule:
     config = build(
         TrainConfig, {"input_file": "", "output_dir": Path(), "optimizer": "adam"} | flags
     )
     configure_runtime(config.runtime, device)
     dims = ParallelDims(codistill.split(config.num_teams), device, compiled=config.runtime.compile)
-    models = TeamModels([work.config] * config.num_teams, None)
-    return build_train_module(build_model(work.config), config, models, dims, precision)
+    models = TeamModels([model.config] * config.num_teams, None)
+    return build_train_module(model, config, models, dims, precision)
