@@ -39,8 +39,8 @@ def prepare(text: Path, output: Path, tokenizer: str) -> tuple[float, int]:
     """The whole command's seconds, and its peak memory in bytes."""
     flags = [f"--output_dir={output}", f"--tokenizer={tokenizer}", "--shard_format=tokens"]
     command = [sys.executable, "-c", MEASURED, "prepare", str(text), *flags]
-    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    seconds, peak = output.split()[-2:]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    seconds, peak = printed.split()[-2:]
     return float(seconds), int(peak) * 1024
 
 

@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from codistill.losses import fused_kd_loss as fused_kd_loss
     from codistill.losses import kd_loss as kd_loss
     from codistill.sync.diloco import DiLoCo as DiLoCo
+    from codistill.sync.streaming import StreamingDiLoCo as StreamingDiLoCo
 
 _HOMES = {
     "Codistiller": "distill.codistiller",
     "DiLoCo": "sync.diloco",
     "SharedFolder": "distill.folder",
+    "StreamingDiLoCo": "sync.streaming",
     "Teams": "distributed.teams",
     "flat_dist_call": "distributed.collectives",
     "fused_kd_loss": "losses",

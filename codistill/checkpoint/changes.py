@@ -5,10 +5,12 @@ from typing import Any
 
 from codistill.checkpoint.config import CheckpointConfig
 from codistill.checkpoint.resume import ResumePoint
+from codistill.checkpoint.snapshot import Snapshot
 from codistill.distill.config import DistillConfig
+from codistill.optim.config import ScheduleConfig
 from codistill.sync.config import DiLoCoConfig
 from codistill.utils.errors import InputError
-from codistill.utils.options import fields
+from codistill.utils.options import build, fields
 
 # Phase 2 is there to change the data, the batch and the schedule, but not these.
 _KEPT_ACROSS_PHASES = {
@@ -21,6 +23,13 @@ _KEPT_ACROSS_PHASES = {
 }
 # What a team that has trained alone has not used, and so may choose afresh when it gains peers.
 _TEAM_OPTIONS = {*fields(DistillConfig), *fields(DiLoCoConfig)}
+# A snapshot that lacks one of these was made with its default.
+_ADDED_SINCE_THE_FIRST_RELEASE = {
+    "lr_schedule": "polynomial",
+    "ema_decay": 0.0,
+    "diloco_bits": None,
+}
+_WSD_LENGTHS = {"max_steps", "cooldown_proportion", "cooldown_steps"}
 _ONLY_AT_FIRST = ("init_checkpoint", "init_teacher_layers")
 
 
@@ -29,15 +38,39 @@ def check_unchanged(
 ) -> None:
     if resume.snapshot is None:
         return
-    before = resume.snapshot.settings
+    before = _ADDED_SINCE_THE_FIRST_RELEASE | resume.snapshot.settings
     names = set(settings) - {name for name in _ONLY_AT_FIRST if settings[name] is None}
     if resume.begins_phase:
         names &= _KEPT_ACROSS_PHASES
     if before["num_teams"] == 1 < settings["num_teams"]:
         names -= _TEAM_OPTIONS
+    if before.get("lr_schedule") == settings["lr_schedule"] == "wsd" and not resume.begins_phase:
+        names -= _length_may_change(resume.snapshot, settings, config)
     if config.resume_teams:
         names -= {"num_teams", "models"}
     refuse_changes(before, {n: settings[n] for n in sorted(names)}, config, resume.snapshot.folder)
+
+
+def _length_may_change(
+    snapshot: Snapshot, now: dict[str, Any], config: CheckpointConfig
+) -> set[str]:
+    """Where the rate is flat in both schedules, a run can be extended or cooled down."""
+    step, flat = snapshot.position.phase_step, snapshot.flat_steps
+    assert flat is not None
+    if step in flat and step in (build(ScheduleConfig, now).flat_steps or ()):
+        return _WSD_LENGTHS
+    allowed = config.allowed_changes & {"max_steps", "all"}
+    if (
+        flat
+        and step > flat[-1]
+        and now["max_steps"] != snapshot.settings["max_steps"]
+        and not allowed
+    ):
+        raise InputError(
+            f"{snapshot.folder} has begun to cool down; to change the run's length, go back to "
+            f"where that began with --resume_step {snapshot.position.phase_start + flat[-1]}"
+        )
+    return set()
 
 
 def refuse_changes(

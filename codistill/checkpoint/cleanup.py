@@ -33,7 +33,7 @@ def discard(folder: Path) -> None:
 
 
 def prune(run: Path, keep: int, last_finite_step: int) -> None:
-    """Keep the newest `keep` snapshots and the last of each phase.
+    """Keep the newest `keep` snapshots, the last of each phase, and any before a cooldown.
 
     While steps are being skipped, also keep the newest from which a finite step followed.
     """
@@ -42,6 +42,7 @@ def prune(run: Path, keep: int, last_finite_step: int) -> None:
         with suppress(InputError):
             snapshots.append(Snapshot.open(folder))
     kept = [*snapshots[:keep], *{s.position.phase: s for s in reversed(snapshots)}.values()]
+    kept += [s for s in snapshots if s.position.phase_step in (s.flat_steps or ())[-1:]]
     if snapshots and last_finite_step < snapshots[0].position.step:
         kept += [s for s in snapshots if s.position.step < last_finite_step][:1] or snapshots[-1:]
     for snapshot in (each for each in snapshots if each not in kept):

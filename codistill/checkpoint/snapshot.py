@@ -15,8 +15,10 @@ from codistill.checkpoint.huggingface import read_safetensors
 from codistill.checkpoint.source import SOURCE_FILE
 from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.models.config import BertConfig, parse_config
+from codistill.optim.config import ScheduleConfig
 from codistill.utils.errors import InputError
 from codistill.utils.files import read_json
+from codistill.utils.options import build
 from codistill.utils.storage import write_json
 
 FORMAT_VERSION = 1
@@ -111,6 +113,10 @@ class Snapshot:
     def finished(self) -> bool:
         """Whether it ends its phase."""
         return self.position.phase_step >= self.settings["max_steps"]
+
+    @property
+    def flat_steps(self) -> range | None:
+        return build(ScheduleConfig, self.settings).flat_steps
 
     def needed_files(self, teams: Iterable[int], kinds: Iterable[Kind] = KINDS) -> list[str]:
         parts = [part_name(team, kind) for team in sorted(set(teams)) for kind in kinds]

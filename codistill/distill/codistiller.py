@@ -64,6 +64,8 @@ class Codistiller(TargetSource):
         peer_model: Builds a model like that of the team with this number, on this device. Give
             it when teams differ, or when `model` cannot be deep-copied, as under FSDP.
         folder: Swap weights with other jobs through this folder. `teams` is then `split(1)`.
+        published: A model like `model`, such as its moving average, whose weights the peers get
+            in its place.
     """
 
     def __init__(
@@ -87,10 +89,13 @@ class Codistiller(TargetSource):
         payload_size: int | None = None,
         peer_model: Callable[[int], nn.Module] | None = None,
         folder: SharedFolder | None = None,
+        published: nn.Module | None = None,
     ) -> None:
         self._config = config = _as_config(locals())
         if folder and teams.num_teams > 1:
             raise InputError("with a folder each job is one team; pass teams=codistill.split(1)")
+        if published is not None and pull:
+            raise InputError("pull compares the weights that it moves; leave published out")
         model = unwrap(model, teams)
         self._check_once = cache(partial(check_unmerged, model, teams))
         self._divergence = Divergence(weight, temperature, config.reverse, drop_broken_targets=True)
@@ -104,7 +109,8 @@ class Codistiller(TargetSource):
                 team: peer_model(team) if peer_model else copy.deepcopy(model)
                 for team in config.peers_of(place.team, place.num_teams)
             }
-            parts = model, Peers(models, teams, forward or _call, peer_dropout), config
+            peers = Peers(models, teams, forward or _call, peer_dropout)
+            parts = model, model if published is None else published, peers, config
             self._exchange = FolderSwap(*parts, folder) if folder else WeightSwap(*parts)
 
     @property

@@ -65,9 +65,14 @@ class FolderSwap(Exchange):
     """The leader's store finds new weights, and all its team install them at one step."""
 
     def __init__(
-        self, model: nn.Module, peers: Peers, config: DistillConfig, folder: SharedFolder
+        self,
+        model: nn.Module,
+        published: nn.Module,
+        peers: Peers,
+        config: DistillConfig,
+        folder: SharedFolder,
     ) -> None:
-        self.model, self.peers, self.config = model, peers, config
+        self.published, self.peers, self.config = published, peers, config
         self.max_staleness = config.staleness_limit
         self.installed: dict[int, tuple[int, int]] = {}
         """For each peer heard from, our step when its weights came, and their checksum."""
@@ -109,7 +114,7 @@ class FolderSwap(Exchange):
 
     def _publish(self, step: int) -> None:
         format = self.config.wire_format
-        payload = codec.encode(self.model, format, torch.device("cpu") if self.store else None)
+        payload = codec.encode(self.published, format, torch.device("cpu") if self.store else None)
         if self.store and payload is not None:
             self.store.publish(payload.numpy(), format, step)
             self._bytes_sent += payload.nbytes

@@ -24,8 +24,10 @@ class _Swap(NamedTuple):
 class WeightSwap(Exchange):
     """A swap leaves every `every` steps and lands `steps_in_flight` later, which may be 0."""
 
-    def __init__(self, model: nn.Module, peers: Peers, config: DistillConfig) -> None:
-        self.model, self.peers, self.config = model, peers, config
+    def __init__(
+        self, model: nn.Module, published: nn.Module, peers: Peers, config: DistillConfig
+    ) -> None:
+        self.published, self.peers, self.config = published, peers, config
         self.format = config.wire_format
         self.link = Link(peers.teams, config.peers_of)
         models = list(peers.models.values())
@@ -66,7 +68,7 @@ class WeightSwap(Exchange):
         return swap if swap and (swap.due <= step or self.config.swap_due(step)) else None
 
     def _send(self, step: int, mid_step: bool = False) -> None:
-        payload = codec.encode(self.model, self.format, self._device)
+        payload = codec.encode(self.published, self.format, self._device)
         self._swap = self._start(payload, step + self.config.steps_in_flight)
         if self._swap.due == step:  # Weights must not move between forward and backward.
             self._install(self._swap, None if mid_step else self.sync)

@@ -93,9 +93,7 @@ def _changes(recipe: TrainConfig, kind: str) -> dict[str, Any]:
     for_teacher = ("distillation_weight", "distillation_temperature", "distillation_loss")
     apart = reset(*_FOR_TEAMS.keys() - set(for_teacher * recipe.teacher.enabled))
     if kind == "diloco":
-        kept = {
-            name: values(recipe)[name] for name in ("num_teams", "diloco_lr", "diloco_momentum")
-        }
+        kept = values(recipe.diloco) | {"num_teams": recipe.num_teams}
         return apart | kept | {"diloco_steps": recipe.diloco.every or recipe.distill.every}
     teams = recipe.num_teams if kind == "all-reduce" else 1
     return apart | {"train_batch_size": recipe.data.train_batch_size * teams}

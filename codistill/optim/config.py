@@ -1,20 +1,25 @@
 """The options of the optimizer, its schedule, and the precision."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from codistill.utils.errors import InputError
-from codistill.utils.options import free, option
+from codistill.utils.options import changed, free, option
 
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+_ONLY_WITH = {"cooldown_proportion": "wsd", "cooldown_steps": "wsd", "lr_decay_steps": "polynomial"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     """Optimizer"""
 
-    name: Literal["lamb", "adam", "bert_lamb", "bert_adam"] = option(
-        "adam is AdamW, and the bert_ ones are Google's", "lamb", flag="optimizer", common=True
+    name: Literal["lamb", "adam", "muon", "bert_lamb", "bert_adam"] = option(
+        "adam is AdamW, muon is for hidden matrices beside it, and the bert_ ones are Google's",
+        "lamb",
+        flag="optimizer",
+        common=True,
     )
     weight_decay: float = option(
         "the weight decay; biases and norms get none", 0.01, least=0, flag="weight_decay_rate"
@@ -22,6 +27,12 @@ class OptimizerConfig:
     beta1: float = option("the decay of the first moment", 0.9, least=0, below=1)
     beta2: float = option("the decay of the second moment", 0.999, least=0, below=1)
     max_grad_norm: float = option("clip the gradients' norm to this; 0 does not clip", 1.0, least=0)
+    ema_decay: float = option(
+        "evaluate, export and send to peers a moving average of the weights; 0 is off",
+        0.0,
+        least=0,
+        below=1,
+    )
     apex: bool = free("use apex's FusedLAMB or FusedAdam", False)
 
     def __post_init__(self) -> None:
@@ -44,11 +55,34 @@ class ScheduleConfig:
     )
     warmup_steps: float = option("the warm-up's length, in place of that share", 0.0, least=0)
     start_warmup_step: float = option("the step at which warm-up is at zero", 0.0)
+    lr_schedule: Literal["polynomial", "wsd"] = option(
+        "after warm-up, decay at once, or stay flat until a cooldown (wsd)", "polynomial"
+    )
+    cooldown_proportion: float = option(
+        "the share of the steps in which wsd cools down", 0.4, above=0, most=1
+    )
+    cooldown_steps: int | None = option(
+        "the cooldown's length, in place of that share", None, least=1
+    )
     lr_decay_power: float | None = option(
-        "the decay's exponent (default: 0.5 for lamb, 1 for adam)", None, least=0, most=100
+        "the decay's exponent (default: 0.5 for lamb, and otherwise 1)", None, least=0, most=100
     )
     lr_decay_steps: int | None = option("the step at which the rate reaches zero", None, least=1)
     lr_step_offset: int = option("the first update's place on the curve", 0, least=0)
+
+    def __post_init__(self) -> None:
+        for flag in sorted(changed(self).keys() & _ONLY_WITH.keys()):
+            if _ONLY_WITH[flag] != self.lr_schedule:
+                raise InputError(f"--{flag} applies only with --lr_schedule {_ONLY_WITH[flag]}")
+
+    @property
+    def flat_steps(self) -> range | None:
+        """In wsd, the counts of completed steps from the end of warm-up to the cooldown's start."""
+        if self.lr_schedule != "wsd":
+            return None
+        warmup = self.warmup_steps or self.warmup_proportion * self.max_steps
+        cooldown = self.cooldown_steps or math.ceil(self.cooldown_proportion * self.max_steps)
+        return range(math.ceil(warmup), max(0, self.max_steps - cooldown) + 1)
 
 
 @dataclass(frozen=True, kw_only=True)

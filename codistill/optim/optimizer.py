@@ -1,6 +1,6 @@
 """One update: unscale, clip, skip if not finite, and step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,19 +29,24 @@ class Optimizer:
         factory: OptimizerFactory,
         config: OptimizerConfig,
         team: ProcessGroup | None = None,
+        hidden: Sequence[str] = (),
     ) -> None:
+        """The matrices named as `hidden` get a group of their own, which lists their `wholes`."""
         self.weights, self.max_norm = weights, config.max_grad_norm
         self.parts = {n: local(w.data) if isinstance(w, DTensor) else w for n, w in weights.items()}
         self.sharded = [name for name in weights if isinstance(weights[name], DTensor)]
         self.norms = Norms()
         if self.sharded and team:
             self.norms = ShardedNorms({self.parts[name]: weights[name] for name in weights}, team)
-        matrices = [weight for weight in self.parts.values() if weight.ndim > 1]
+        matrices = [w for name, w in self.parts.items() if w.ndim > 1 and name not in hidden]
         vectors = [weight for weight in self.parts.values() if weight.ndim == 1]
         groups = [
             {"params": matrices, "weight_decay": config.weight_decay},
             {"params": vectors, "weight_decay": 0.0},  # Biases and LayerNorm.
         ]
+        if hidden:
+            parts, wholes = ([each[name] for name in hidden] for each in (self.parts, weights))
+            groups.append({"params": parts, "wholes": wholes, "weight_decay": config.weight_decay})
         betas = config.beta1, config.beta2
         self.inner: Any = factory(groups, norms=self.norms, lr=0.0, betas=betas)
 

@@ -8,7 +8,10 @@ from codistill.optim.config import ScheduleConfig
 
 @dataclass(frozen=True)
 class Schedule:
-    """Linear warm-up, then polynomial decay to zero at `steps`."""
+    """Linear warm-up, then polynomial decay to zero at `steps`.
+
+    With a `cooldown_start` the rate stays at its peak until then.
+    """
 
     peak: float
     steps: int
@@ -19,15 +22,26 @@ class Schedule:
     offset: int = 0
     """The first update's place on the curve."""
     warmup_start: float = 0.0
+    cooldown_start: int | None = None
 
     @classmethod
     def from_config(cls, config: ScheduleConfig, linear: bool) -> Self:
         """By default the decay is `linear` from the peak, or else a square root from step 0."""
+        flat = config.flat_steps
+        linear |= flat is not None
         power = (1.0 if linear else 0.5) if config.lr_decay_power is None else config.lr_decay_power
         steps = config.lr_decay_steps or config.max_steps
         warmup = config.warmup_steps / steps or config.warmup_proportion
         start = config.lr_step_offset, config.start_warmup_step
-        return cls(config.learning_rate, steps, warmup, power, linear, *start)
+        return cls(
+            config.learning_rate,
+            steps,
+            warmup,
+            power,
+            linear,
+            *start,
+            None if flat is None else flat.stop - 1,
+        )
 
     def __call__(self, completed: int) -> float:
         """The rate for the update that follows `completed` steps of the phase."""
@@ -37,4 +51,6 @@ class Schedule:
             return self.peak * warmed / self.warmup
         span = 1 - self.warmup - self.warmup_start / self.steps if self.continuous else 1
         left = 1 - step / self.steps
+        if self.cooldown_start is not None:
+            span = max(left, min(span, 1 - self.cooldown_start / self.steps))
         return self.peak * (left / span if left > 0 and span > 0 else 0.0) ** self.power

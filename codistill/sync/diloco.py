@@ -69,11 +69,8 @@ class DiLoCo(ParameterSync):
             return
         changes = {name: anchor - self._weights[name] for name, anchor in self._anchors.items()}
         for name, mean in self._across_teams(changes, self._mean).items():
-            anchor, velocity = local(self._anchors[name]), local(self._velocities[name])
-            mean = part_for(self._anchors[name], mean)
-            velocity.mul_(self._momentum).add_(mean)
-            anchor.sub_(mean.add_(velocity, alpha=self._momentum), alpha=self._lr)
-            local(self._weights[name]).copy_(anchor)
+            self._outer_step(name, mean)
+            local(self._weights[name]).copy_(local(self._anchors[name]))
 
     def state_dict(self) -> dict[str, Tensor]:
         """The step count, and the outer parameters and momentum. They are alike in every team."""
@@ -83,6 +80,12 @@ class DiLoCo(ParameterSync):
         self._steps = int(state["steps"])
         for name, tensor in self._tensors().items():
             fill(tensor, state[name])
+
+    def _outer_step(self, name: str, mean: Tensor) -> None:
+        anchor, velocity = local(self._anchors[name]), local(self._velocities[name])
+        mean = part_for(self._anchors[name], mean)
+        velocity.mul_(self._momentum).add_(mean)
+        anchor.sub_(mean.add_(velocity, alpha=self._momentum), alpha=self._lr)
 
     def _tensors(self) -> dict[str, Tensor]:
         kinds = {"anchor": self._anchors, "velocity": self._velocities}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from codistill import Codistiller, DiLoCo, SharedFolder
+from codistill import Codistiller, DiLoCo, SharedFolder, StreamingDiLoCo
 from codistill.checkpoint.snapshot import TrainState
 from codistill.compat.logs import legacy_sinks
 from codistill.compat.optimizers import BertAdam, apex_optimizer
@@ -23,7 +23,9 @@ from codistill.metrics.timers import Timers
 from codistill.models.base import Bert
 from codistill.models.batch import Batch
 from codistill.models.build import build_empty_model
+from codistill.optim.ema import MovingAverage
 from codistill.optim.lamb import Lamb
+from codistill.optim.muon import Muon
 from codistill.optim.optimizer import Optimizer, OptimizerFactory
 from codistill.optim.precision import LossScale
 from codistill.optim.schedule import Schedule
@@ -39,6 +41,8 @@ class OptimizerKind(NamedTuple):
     factory: OptimizerFactory
     linear_decay: bool
     """Each keeps the curve that it has in older BERT trainers."""
+    orthogonalises: bool = False
+    """Whether it treats the hidden matrices apart, and so also takes a `team` and a `dtype`."""
 
 
 def _elementwise(optimizer: OptimizerFactory, **fixed: Any) -> OptimizerFactory:
@@ -49,15 +53,35 @@ def _elementwise(optimizer: OptimizerFactory, **fixed: Any) -> OptimizerFactory:
 OPTIMIZERS = {
     "lamb": OptimizerKind(Lamb, linear_decay=False),
     "adam": OptimizerKind(_elementwise(torch.optim.AdamW, fused=True), linear_decay=True),
+    "muon": OptimizerKind(_elementwise(Muon), linear_decay=True, orthogonalises=True),
     "bert_lamb": OptimizerKind(partial(Lamb, always_trusts=True), linear_decay=False),
     "bert_adam": OptimizerKind(_elementwise(BertAdam), linear_decay=True),
 }
 
 
-def build_optimizer(weights: dict[str, Any], config: TrainConfig, team: Any = None) -> Optimizer:
+def build_optimizer(
+    weights: dict[str, Any],
+    config: TrainConfig,
+    team: Any = None,
+    hidden: Sequence[str] = (),
+    precision: str = "fp32",
+) -> Optimizer:
     name, apex = config.optimizer.name, config.optimizer.apex
     factory = _elementwise(partial(apex_optimizer, name)) if apex else OPTIMIZERS[name].factory
-    return Optimizer(weights, factory, config.optimizer, team)
+    if not OPTIMIZERS[name].orthogonalises:
+        return Optimizer(weights, factory, config.optimizer, team)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    factory = partial(factory, team=team, dtype=dtype)
+    return Optimizer(weights, factory, config.optimizer, team, hidden)
+
+
+def hidden_matrices(model: Bert) -> list[str]:
+    """The weights that map hidden states to hidden states, and not to or from a set of classes."""
+    tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+    linear = (m.weight for m in model.modules() if isinstance(m, nn.Linear))
+    classes = model.config.vocab_size, 2
+    hidden = {weight for weight in linear if len(weight) not in classes} - tables
+    return [name for name, weight in model.named_parameters() if weight in hidden]
 
 
 def build_schedule(config: TrainConfig) -> Schedule:
@@ -77,7 +101,9 @@ def build_train_module(
     dims.place(model).checkpoint_activations = config.runtime.checkpoint_activations
     extras = {f"tutor.{name}": w for name, w in teacher.weights.items()} if teacher else {}
     replica, timers = Replica(model, dims, list(extras.values())), Timers()
-    codistiller = build_codistiller(model, config, models, dims, timers)
+    decay = config.optimizer.ema_decay
+    average = MovingAverage(model, decay) if decay else None
+    codistiller = build_codistiller(model, config, models, dims, timers, average)
 
     peers = config.distill
     divergence = Divergence(
@@ -100,7 +126,10 @@ def build_train_module(
     return TrainModule(
         replica=replica,
         syncs=build_syncs(model, config, dims, resumed_settings or {}),
-        optimizer=build_optimizer(weights, config, dims.teams.team_group),
+        optimizer=build_optimizer(
+            weights, config, dims.teams.team_group, hidden_matrices(model), precision
+        ),
+        average=average,
         loss_scale=LossScale.from_config(config.precision, precision).to(dims.device),
         precision=precision,
         loss_weights=loss_weights,
@@ -112,7 +141,12 @@ def build_train_module(
 
 
 def build_codistiller(
-    model: Bert, config: TrainConfig, models: TeamModels, dims: ParallelDims, timers: Timers
+    model: Bert,
+    config: TrainConfig,
+    models: TeamModels,
+    dims: ParallelDims,
+    timers: Timers,
+    average: MovingAverage | None = None,
 ) -> Codistiller:
     def peer_model(team: int) -> Bert:
         return dims.place(build_empty_model(models.configs[team]))
@@ -128,6 +162,8 @@ def build_codistiller(
         tag = hashlib.sha256(tokens.encode()).hexdigest()
         place = path, team, config.num_teams
         arguments["folder"] = SharedFolder(*place, max_staleness=staleness, tag=tag)
+    if not config.distill.pull:  # A pull must compare the weights that it then moves.
+        arguments["published"] = average
     return Codistiller(model, dims.teams, peer_model=peer_model, forward=forward, **arguments)
 
 
@@ -138,7 +174,11 @@ def build_syncs(
     if not config.diloco.every:
         return {}
     begins = not resumed_settings.get("diloco_steps")
-    return {"diloco": DiLoCo(model, dims.teams, **vars(config.diloco), init_sync=begins)}
+    outer = config.diloco
+    if outer.bits:
+        return {"diloco": StreamingDiLoCo(model, dims.teams, **vars(outer), init_sync=begins)}
+    settings: dict[str, Any] = {"every": outer.every, "lr": outer.lr, "momentum": outer.momentum}
+    return {"diloco": DiLoCo(model, dims.teams, **settings, init_sync=begins)}
 
 
 def build_sinks(

@@ -70,7 +70,8 @@ class Trainer(ExitStack):
             marked = config.legacy.evaluation_due(self.state.samples, config.data.train_batch_size)
             if held_out and (self._due(config.eval.eval_steps) or marked):
                 self._evaluate()
-            if self._due(checkpoint.every, checkpoint.first_checkpoint_step):
+            cools = self.state.phase_step == self.schedule.cooldown_start
+            if cools or self._due(checkpoint.every, checkpoint.first_checkpoint_step):
                 with self.timers("snapshot"):
                     self._save()
         self._save()
@@ -123,9 +124,12 @@ class Trainer(ExitStack):
     def _evaluate(self) -> None:
         self.watchdog.waiting_for("the evaluation, in which all teams take part")
         sources = self.spec.data.held_out
-        with self.timers("evaluation"), torch.compiler.set_stance("force_eager"):
+        with (
+            self.timers("evaluation"),
+            torch.compiler.set_stance("force_eager"),
+            self.train_module.evaluating(),
+        ):
             results = combined(sources, [self._evaluate_on(each.batches) for each in sources])
-        self.train_module.replica.reshard()
         self._record(results)
         if self.config.eval.reaches_target(results) and self.state.step < self.spec.stop_step:
             self.watchdog.stop_here()
@@ -163,7 +167,7 @@ class Trainer(ExitStack):
                 for prefix, each in self.stateful.items()
                 for key, value in each.state_dict().items()
             }
-            part: Part = {"model": self.train_module.model.state_dict(), "state": state}
+            part: Part = {"model": self.train_module.saved_weights, "state": state}
             if self.writer:
                 self.writer.save(self.state, part)
             else:

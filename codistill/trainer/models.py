@@ -12,7 +12,7 @@ from torch import Tensor
 from codistill.checkpoint.huggingface import match_weights
 from codistill.checkpoint.loading import SavedModel
 from codistill.checkpoint.resume import ResumePoint
-from codistill.checkpoint.snapshot import config_setting
+from codistill.checkpoint.snapshot import KINDS, config_setting
 from codistill.checkpoint.source import SourceFiles
 from codistill.compat.loading import LegacyHints
 from codistill.compat.resume import initial_moments
@@ -30,6 +30,8 @@ from codistill.utils.errors import InputError
 from codistill.utils.options import values
 from codistill.utils.presets import find_preset, listed_paths
 from codistill.utils.seeds import derive_seed
+
+_FRAGMENT_FORMAT = ("bits", "density", "fragments")
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,8 @@ class TeamModels:
         torch.manual_seed(derive_seed(resume.state.seed, "weights", drawn_by))
         model = build_model(self.configs[team])
         if resume.snapshot:
-            model.load_state_dict(resume.snapshot.read(resume.sources[team], "model"))
+            weights, state = (resume.snapshot.read(resume.sources[team], kind) for kind in KINDS)
+            model.load_state_dict({n: state.get(f"ema.live.{n}", w) for n, w in weights.items()})
         elif saved := _initial(config, drawn_by):
             # The spec has already reported what is missing, which keeps its fresh values.
             model.load_state_dict(saved.fitted(model.config, lambda _: None), strict=False)
@@ -131,14 +134,30 @@ class TeamModels:
         """What goes with those weights, under a snapshot's names."""
         if resume.snapshot:
             state = resume.snapshot.read(resume.sources[team], "state")
-            if resume.regrouped:  # These are another team's peers. A fresh swap replaces them.
-                state = {k: v for k, v in state.items() if not k.startswith("codistiller.peer.")}
+            outdated = _outdated(resume, config.settings())
+            state = {key: value for key, value in state.items() if not key.startswith(outdated)}
+            if "ema.steps" in state:
+                averages = resume.snapshot.read(resume.sources[team], "model")
+                state |= {f"ema.average.{name}": weight for name, weight in averages.items()}
             afresh = config.legacy.restart_bias_correction and resume.begins_phase
         else:
             saved = _initial(config, team) if config.legacy.init_moments else None
             state = initial_moments(Path(saved.origin), self.configs[team]) if saved else {}
             afresh = True
         return state | ({"optimizer.step": torch.zeros(())} if afresh and state else {})
+
+
+def _outdated(resume: ResumePoint, now: dict) -> tuple[str, ...]:
+    """The prefixes of the saved state that this job has no use for."""
+    assert resume.snapshot is not None
+    then = resume.snapshot.settings
+    # What was on its way to or from other teams. Nothing is lost, since it is sent afresh.
+    prefixes = ["codistiller.peer.", "diloco.outgoing."] * resume.regrouped
+    if any(then.get(f"diloco_{key}") != now[f"diloco_{key}"] for key in _FRAGMENT_FORMAT):
+        prefixes.append("diloco.outgoing.")
+    if (then.get("optimizer") == "muon") != (now["optimizer"] == "muon"):
+        prefixes.append("optimizer.")
+    return tuple(prefixes)
 
 
 def _initial(config: TrainConfig, team: int) -> SavedModel | None:

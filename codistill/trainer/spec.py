@@ -170,6 +170,7 @@ def _resume_point(config: TrainConfig, notes: list[str], share: Share) -> Resume
     record = RunRecord(config.settings(), config.as_json())
     if config.schedule.epochs or config.schedule.max_tokens:
         del record.settings["max_steps"]  # It is not known until the data is open.
+        record.settings.update(epochs=config.schedule.epochs, max_tokens=config.schedule.max_tokens)
     return find_resume_point(config.checkpoint, record, config.job_teams, legacy, notes, share)
 
 

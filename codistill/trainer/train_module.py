@@ -1,6 +1,7 @@
 """One team's replica, and one step of its training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from codistill.losses.logits import shard_of
 from codistill.metrics.meter import LOSSES, StepResult
 from codistill.metrics.timers import Timers
 from codistill.models.batch import Batch
+from codistill.optim.ema import MovingAverage
 from codistill.optim.optimizer import Optimizer
 from codistill.optim.precision import LossScale, autocast
 from codistill.sync.base import ParameterSync
@@ -51,6 +53,7 @@ class TrainModule:
 
     replica: Replica
     optimizer: Optimizer
+    average: MovingAverage | None
     loss_scale: LossScale
     precision: str
     loss_weights: Mapping[str, float]
@@ -89,6 +92,8 @@ class TrainModule:
         with self.timers("optimizer"):
             grad_norm = self.optimizer.step(lr, self.loss_scale.value)
             self.loss_scale.update(skipped := ~grad_norm.isfinite())
+            if self.average:
+                self.average.step()
         with self.timers("exchange"):
             for exchange in self._exchanges.values():
                 exchange.step()
@@ -138,4 +143,17 @@ class TrainModule:
     @property
     def stateful(self) -> dict[str, Any]:
         """Besides the model, all that a snapshot holds. Sharded tensors are DTensors."""
-        return {"optimizer": self.optimizer, "loss_scale": self.loss_scale, **self._exchanges}
+        parts = {"optimizer": self.optimizer, "loss_scale": self.loss_scale, **self._exchanges}
+        return parts | ({"ema": self.average} if self.average else {})
+
+    @property
+    def saved_weights(self) -> dict[str, Tensor]:
+        """The model that others will open, which is the moving average if there is one."""
+        return self.model.state_dict() | (self.average.by_name if self.average else {})
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Around forward passes of that model, with no backward."""
+        with self.average.applied() if self.average else nullcontext():
+            yield
+            self.replica.reshard()

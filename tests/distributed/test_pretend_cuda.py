@@ -47,6 +47,12 @@ WEIGHTS_OUT = Allowed(
     "Weights that travel in the background, or through a folder, leave from host memory.",
     most_in_a_step=1,
 )
+UPDATE_OUT = Allowed(
+    "StreamingDiLoCo._start",
+    ("copy to host",),
+    "A compressed update travels in the background, so it leaves from host memory too.",
+    most_in_a_step=1,
+)
 GLOO_OUT = Allowed(
     "Link.start",
     ("copy to host",),
@@ -103,6 +109,8 @@ EXACT_OVERLAP = OVERLAP | {"swap_precision": "fp32"}
 FOLDER = SWAP | {"exchange_dir": Fixture("folder_with_a_peer"), "team_index": 0, "max_steps": 12}
 TEACHER = {"teacher": Fixture("teacher"), "hidden_weight": 0.5}
 TEXT = {"input_file": None, "text": Fixture("text"), "tokenizer": Fixture("tokenizer")}
+MUON = ADAM | {"optimizer": "muon", "ema_decay": 0.7}
+STREAM = DILOCO | {"diloco_bits": 2, "diloco_density": 0.25, "diloco_fragments": 2}
 
 MATRIX = {
     # One rank. In fp32 attention is padded, and in half precision it is flash.
@@ -114,6 +122,7 @@ MATRIX = {
     # One team.
     "ddp": Case(2, "exact", ACCUMULATE, (DDP_BUCKETS,)),
     "fsdp": Case(2, "exact", FSDP),
+    "fsdp-muon": Case(2, "exact", FSDP | MUON),
     "tensor-parallel": Case(2, "modern", TP, (DDP_BUCKETS,)),
     # Two teams.
     "original-pull": Case(2, "exact", SWAP | PULL),
@@ -126,6 +135,7 @@ MATRIX = {
     "logit-topk-tensor-parallel": Case(4, "exact", TOP_K | TP, (DDP_BUCKETS,)),
     "logit-sampled": Case(2, "exact", SAMPLED),
     "diloco": Case(2, "exact", DILOCO),
+    "streaming-muon-bf16": Case(2, "classic", STREAM | MUON | BF16, (UPDATE_OUT,), resume=True),
     "exchange-dir": Case(1, "exact", FOLDER, (WEIGHTS_OUT,)),
     # Ranks that share one GPU.
     "shared-gpu-sharded": Case(2, "exact", TP | FSDP, share_gpu=True),

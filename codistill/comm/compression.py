@@ -1,0 +1,107 @@
+"""An update in very few bytes: the largest entries of each chunk, with a few bits for each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from codistill.distributed.collectives import lengthened
+
+CHUNK = 1024
+_LEVEL_TYPE = torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Compressor:
+    """A chunk becomes its magnitudes' levels, each entry's sign and level, and their positions.
+
+    Every chunk takes the same bytes, so no size need be asked of a device or of a peer.
+    """
+
+    bits: Literal[1, 2, 4]
+    density: float = 1.0
+
+    @property
+    def kept(self) -> int:
+        return max(1, round(self.density * CHUNK))
+
+    def size(self, count: int) -> int:
+        """The bytes for `count` values."""
+        bits = sum(self._field_widths())
+        return -(-count // CHUNK) * (self._levels * _LEVEL_TYPE.itemsize + -(-bits // 8))
+
+    def encode(self, values: Tensor) -> Tensor:
+        """What is not finite counts as zero."""
+        chunks = lengthened(values, -(-len(values) // CHUNK) * CHUNK).view(-1, CHUNK)
+        chunks, fields = chunks.nan_to_num_(0, 0, 0), []
+        if self.kept < CHUNK:
+            places = chunks.abs().topk(self.kept, sorted=False).indices.sort().values
+            chunks, fields = chunks.gather(1, places), self._encode_places(places)
+        levels, nearest = _fit_levels(chunks.abs(), self._levels)
+        codes = 2 * nearest + (chunks < 0)
+        bits = torch.cat([_to_bits(codes, self.bits), *fields], 1)
+        packed = _from_bits(torch.nn.functional.pad(bits, (0, -bits.shape[1] % 8)), 8)
+        return torch.cat((levels.view(torch.uint8), packed.to(torch.uint8)), 1).flatten()
+
+    def decode(self, payload: Tensor, count: int) -> Tensor:
+        rows, start = payload.view(-1, self.size(1)), self._levels * _LEVEL_TYPE.itemsize
+        levels = rows[:, :start].flatten().clone().view(_LEVEL_TYPE).view(len(rows), -1).float()
+        widths = self._field_widths()
+        codes, *fields = _to_bits(rows[:, start:], 8)[:, : sum(widths)].split(widths, 1)
+        codes = _from_bits(codes, self.bits).long()
+        chunks = levels.gather(1, codes >> 1) * (1 - 2 * (codes & 1))
+        if fields:
+            places = self._decode_places(*fields)
+            chunks = chunks.new_zeros(len(rows), CHUNK).scatter_(1, places, chunks)
+        return chunks.flatten()[:count]
+
+    @property
+    def _levels(self) -> int:
+        return 1 << (self.bits - 1)
+
+    @property
+    def _low_bits(self) -> int:
+        return (CHUNK // self.kept).bit_length() - 1
+
+    def _field_widths(self) -> list[int]:
+        places = [self.kept * self._low_bits, self.kept + (CHUNK >> self._low_bits)]
+        return [self.kept * self.bits, *places * (self.kept < CHUNK)]
+
+    def _encode_places(self, places: Tensor) -> list[Tensor]:
+        """Elias-Fano: each position's low bits as they are, and its high bits in unary."""
+        ones = (places >> self._low_bits) + torch.arange(self.kept, device=places.device)
+        unary = places.new_zeros(len(places), self._field_widths()[2], dtype=torch.uint8)
+        return [_to_bits(places, self._low_bits), unary.scatter_(1, ones, 1)]
+
+    def _decode_places(self, low: Tensor, unary: Tensor) -> Tensor:
+        ones = unary.argsort(dim=1, descending=True, stable=True)[:, : self.kept]
+        high = ones - torch.arange(self.kept, device=ones.device)
+        return (high << self._low_bits) + (_from_bits(low, self._low_bits) if low.numel() else 0)
+
+
+def _fit_levels(magnitudes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Lloyd's algorithm on each row: its levels, and the number of the one nearest each entry."""
+    steps = (torch.arange(count, device=magnitudes.device) + 0.5) / count
+    least, mean = magnitudes.amin(1, keepdim=True), magnitudes.mean(1, keepdim=True)
+    levels = least - (mean - least) * torch.log1p(-steps)  # The quantiles of an exponential tail.
+    for _ in range(count + 1):
+        nearest = torch.zeros_like(magnitudes, dtype=torch.uint8)
+        for edge in ((levels[:, 1:] + levels[:, :-1]) / 2).unbind(1):
+            nearest += magnitudes > edge[:, None]
+        # A scatter would be shorter, but on a GPU its sums differ from run to run.
+        for number, level in enumerate(levels.unbind(1)):
+            members = (chosen := nearest == number).sum(1)
+            level.copy_(torch.where(members > 0, (magnitudes * chosen).sum(1) / members, level))
+    return levels.to(_LEVEL_TYPE), nearest
+
+
+def _to_bits(numbers: Tensor, width: int) -> Tensor:
+    """From `[rows, n]` to `[rows, n × width]`, with each number's lowest bit first."""
+    shifts = torch.arange(width, device=numbers.device, dtype=numbers.dtype)
+    return ((numbers[:, :, None] >> shifts) & 1).to(torch.uint8).flatten(1)
+
+
+def _from_bits(bits: Tensor, width: int) -> Tensor:
+    shifts = torch.arange(width, device=bits.device, dtype=torch.int16)
+    return (bits.unflatten(1, (-1, width)).short() << shifts).sum(2, dtype=torch.int16)
