@@ -84,7 +84,7 @@ def _fit_levels(magnitudes: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Lloyd's algorithm on each row: its levels, and the number of the one nearest each entry."""
     steps = (torch.arange(count, device=magnitudes.device) + 0.5) / count
     least, mean = magnitudes.amin(1, keepdim=True), magnitudes.mean(1, keepdim=True)
-    levels = least - (mean - least) * torch.log1p(-steps)  # The quantiles of an exponential tail.
+    levels = least + (mean - least) * steps * (2.2 + count / 6)  # About right for normal values.
     for _ in range(count + 1):
         nearest = torch.zeros_like(magnitudes, dtype=torch.uint8)
         for edge in ((levels[:, 1:] + levels[:, :-1]) / 2).unbind(1):
