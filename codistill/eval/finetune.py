@@ -44,7 +44,7 @@ class Diverged(InputError):
     def __init__(self, origin: str) -> None:
         super().__init__(
             f"{origin} gave values that are not finite; lower --learning_rate, "
-            "use --precision fp32, or try an earlier --step"
+            "use --precision fp32, or try an earlier snapshot"
         )
 
 

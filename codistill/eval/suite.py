@@ -20,7 +20,7 @@ Suite = dict[str, Task | MinimalPairs]
 SETTINGS_FILE, SETTINGS_VERSION = "task.toml", 1
 _TABLES = tuple(suffix for each in FORMATS.values() for suffix in each.suffixes)
 # The first of these words that any file's name has decides.
-_ROLES = {"train_file": ("train",), "eval_file": ("dev", "valid", "val", "eval", "test")}
+_ROLES = {"train_file": ("train",), "eval_file": ("dev", "val", "eval", "test")}
 
 
 def read_suite(config: SuiteConfig) -> Suite:
@@ -68,6 +68,7 @@ def _read(folder: Path, most_pairs: int | None) -> Task | MinimalPairs:
             return read_pairs(folder, tables, most_pairs)
     for key, words in _ROLES.items():
         given[key] = folder / given[key] if key in given else _find(folder, files, key, words)
+        files = [path for path in files if path != given[key]]  # As with devices_train.csv.
     if given["train_file"] == given["eval_file"]:
         raise InputError(f"{given['eval_file']} cannot be both trained and evaluated on")
     try:

@@ -49,7 +49,7 @@ def encode_texts(
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.enable_truncation(max_length)
         for at in long:
-            encodings[at] = tokenizer.encode(*split.texts[at])
+            encodings[at] = tokenizer.encode_batch([inputs[at]])[0]
     return [TokenRow(e.ids, e.type_ids if token_types else [0] * len(e)) for e in encodings]
 
 

@@ -1,10 +1,11 @@
 """A comparison's figures, as stored and as a table."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -69,17 +70,12 @@ class Comparison:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        values = read_json(path)
-        try:
-            if values["format"] > FORMAT_VERSION:
-                raise InputError(f"a newer codistill wrote {path}; upgrade to read it")
+        with reading(path, "compare", FORMAT_VERSION) as values:
             outcomes = {
                 name: Outcome(**each | {"runs": [Run(**run) for run in each["runs"]]})
                 for name, each in values["methods"].items()
             }
             return cls(path.parent, values["link_mbps"], values["target_loss"], outcomes)
-        except (AttributeError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is not what `codistill compare` writes") from error
 
     def save(self) -> None:
         methods = {name: dataclasses.asdict(each) for name, each in self.outcomes.items()}
@@ -116,6 +112,18 @@ class Comparison:
         ]
         headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
         return [headings, *([row[heading] for heading in headings] for row in rows)]
+
+
+@contextmanager
+def reading(path: Path, command: str, version: int) -> Iterator[dict[str, Any]]:
+    """Yield what a command stored. A key or a type that then proves wrong is the file's fault."""
+    values = read_json(path)
+    try:
+        if values["format"] > version:
+            raise InputError(f"a newer codistill wrote {path}; upgrade to read it")
+        yield values
+    except (AttributeError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not what `codistill {command}` writes") from error
 
 
 def markdown(table: Sequence[Sequence[str]]) -> str:

@@ -6,8 +6,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Self
 
-from codistill.utils.errors import InputError
-from codistill.utils.files import read_json
+from codistill.experiments.results import reading
 from codistill.utils.storage import write_json
 
 FORMAT_VERSION = 1
@@ -44,18 +43,13 @@ class Scores:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        values = read_json(path)
-        try:
-            if values["format"] > FORMAT_VERSION:
-                raise InputError(f"a newer codistill wrote {path}; upgrade to read it")
+        with reading(path, "score", FORMAT_VERSION) as values:
             tasks = {name: TaskSummary(**task) for name, task in values["tasks"].items()}
             models = {
                 name: {task: [Trial(**t) for t in each["trials"]] for task, each in own.items()}
                 for name, own in values["models"].items()
             }
-            (scores := cls(values["settings"], tasks, models)).table()
-        except (AttributeError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is not what `codistill score` writes") from error
+            (scores := cls(values["settings"], tasks, models)).table()  # This reads every metric.
         return scores
 
     def save(self, path: Path) -> None:
@@ -88,7 +82,7 @@ class Scores:
             cells = [why[0] if why else _cell(v) for v, why in zip(found, failures, strict=True)]
             table.append([model, *cells, _cell([fmean(map(fmean, found))] if all(found) else [])])
         floors = [task.baseline for task in self.tasks.values()]
-        table.append([BASELINE, *(_cell([value]) for value in (*floors, fmean(floors)))])
+        table.append([BASELINE, *(_cell([value]) for value in (*floors, fmean(floors or [0])))])
         return table if len(self.tasks) > 1 else [row[:-1] for row in table]
 
 

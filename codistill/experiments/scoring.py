@@ -65,7 +65,7 @@ def check_folder(folder: Path) -> None:
     """Nothing but earlier scores may be overwritten."""
     if (folder / SCORES).exists():
         Scores.open(folder / SCORES)
-    elif folder.exists() and any(path.name != _TRIALS for path in folder.iterdir()):
+    elif any(path.name != _TRIALS for path in folder.glob("[!.]*")):
         raise InputError(f"{folder} holds other files than scores; choose another --output_dir")
 
 

@@ -25,7 +25,8 @@ def add_scores(page: Page, scores: Scores) -> None:
 
 def _draw(page: Page, scores: Scores) -> None:
     caption = "Each bar is a mean, and each dot is a seed."
-    colours = [colormaps["tab10"](n % 10) for n in range(len(scores.models))]
+    palette = colormaps["tab10" if len(scores.models) <= 10 else "tab20"]
+    colours = [palette(n % palette.N) for n in range(len(scores.models))]
     width, names = 0.8 / max(1, len(colours)), list(scores.tasks)
     for number, first in enumerate(range(0, len(names), _TASKS_IN_A_CHART)):
         tasks = names[first : first + _TASKS_IN_A_CHART]
