@@ -1,6 +1,7 @@
 """`finetune`, and its result in transformers."""
 
 import json
+from itertools import islice
 
 import families
 import pytest
@@ -12,6 +13,7 @@ from labelled import write_table, write_task
 
 from codistill.cli import main
 from codistill.data.pretrained import PretrainedTokenizer
+from codistill.eval.finetune import shuffled_batches
 from codistill.eval.suite import read_suite
 from codistill.eval.task_config import SuiteConfig, TaskConfig
 from codistill.eval.tasks import read_task
@@ -112,6 +114,32 @@ def test_a_result_can_be_fine_tuned_on_another_task(finetune, assets, tmp_path, 
     finetune(model, write_task(tmp_path, "classes"), "first")
     finetune(tmp_path / "first", files := write_task(tmp_path, "scores"))
     assert_transformers_agrees(tmp_path / "out", files)
+
+
+def test_the_updates_are_those_of_transformers_with_adamw(finetune, assets, tmp_path):
+    """Both start from the same head, and take the same batches without dropout."""
+    model = families.save(
+        families.network("bert", head=False), tmp_path / "model", assets / "phase1"
+    )
+    files = write_task(tmp_path, "classes")
+    finetune(model, files, "start", learning_rate=1e-30, max_steps=1)
+    finetune(model, files, max_steps=10, weight_decay_rate=0, warmup_proportion=0.2)
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    theirs, tokenizer = load(tmp_path / "start"), transformers.AutoTokenizer.from_pretrained(model)
+    assert torch.equal(theirs.bert.pooler.dense.weight, load(model).bert.pooler.dense.weight)
+    train = read_task(TaskConfig(train_file=files[0], eval_file=files[1])).train
+    optimizer = torch.optim.AdamW(theirs.parameters(), BRIEF["learning_rate"], weight_decay=0)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, 2, 10)
+    for rows in islice(shuffled_batches(96, 16, seed=42), 10):
+        inputs = tokenizer([train.texts[n][0] for n in rows], padding=True, return_tensors="pt")
+        labels = torch.tensor([theirs.config.label2id[train.labels[n]] for n in rows])
+        theirs(**inputs, labels=labels).loss.backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    ours = load(tmp_path / "out")
+    torch.testing.assert_close(ours(**inputs).logits, theirs(**inputs).logits, atol=1e-4, rtol=0)
 
 
 def test_long_rows_are_cut_and_long_sentences_keep_every_word(pretrained, tmp_path, capsys):
