@@ -1,6 +1,7 @@
 """Finding a model or a tokenizer that a user names: in a folder, or on the Hugging Face hub."""
 
 import re
+from functools import cache
 from pathlib import Path
 
 from codistill.utils.errors import InputError
@@ -29,6 +30,11 @@ def locate(source: str, weights: bool = True) -> Path:
         return path
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) or Path(path.parts[0]).exists():
         raise InputError(f"{source} does not exist")
+    return _download(source, weights)
+
+
+@cache  # A job asks several times, and should get one revision.
+def _download(source: str, weights: bool) -> Path:
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
