@@ -33,9 +33,8 @@ def locate(source: str, weights: bool = True) -> Path:
     return _download(source, weights)
 
 
-@cache
+@cache  # A job asks several times, and should get one revision.
 def _download(source: str, weights: bool) -> Path:
-    """A job opens its model several times, and should get the same revision each time."""
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
