@@ -12,7 +12,7 @@ from codistill.distributed.collectives import lengthened, stack_from_ranks
 from codistill.distributed.dtensor import part_for, sharded_like, whole
 from codistill.optim.adam import adam_step
 
-MOMENTUM = 0.95
+MOMENTUM = 0.9
 UPDATE_RMS = 0.2
 """About that of AdamW's updates, so that the two can share a rate and a weight decay."""
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5

@@ -49,7 +49,9 @@ def test_muon_matches_torchs_through_clipping_scaling_and_a_skip():
     vectors = [weight for weight in named.values() if weight.ndim == 1]
     rest = [{"params": [named["0.weight"]]}, {"params": vectors, "weight_decay": 0}]
     expected = (
-        torch.optim.Muon([named[n] for n in HIDDEN], 0.05, 0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(
+            [named[n] for n in HIDDEN], 0.05, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"
+        ),
         torch.optim.AdamW(rest, 0.05, weight_decay=0.1),
     )
     for step, size in enumerate([torch.inf, 5, 0.01, torch.nan, 1, 0.001]):
