@@ -63,6 +63,8 @@ class Finetuner:
     saved: SavedModel
     config: FinetuneConfig
     optimizer: OptimizerFactory
+    orthogonalises: bool
+    """Whether that optimizer treats the hidden matrices apart."""
     device: torch.device
 
     @property
@@ -113,7 +115,10 @@ class Finetuner:
         peak = config.peak_lr(self.saved.config.hidden_size)
         schedule = Schedule(peak, steps, config.warmup_proportion, power=1, continuous=True)
         settings = OptimizerConfig(name=config.optimizer, weight_decay=config.weight_decay_rate)
-        optimizer = Optimizer(dict(model.named_parameters()), self.optimizer, settings)
+        hidden = model.hidden_matrices() if self.orthogonalises else []
+        optimizer = Optimizer(
+            dict(model.named_parameters()), self.optimizer, settings, None, hidden
+        )
         scale = LossScale.from_config(PrecisionConfig(init_loss_scale=2.0**12), precision)
         scale.to(self.device)
         batches = islice(shuffled_batches(len(rows), config.train_batch_size, seed), steps)

@@ -13,7 +13,7 @@ TaskKind = Literal["classification", "regression", "tagging"]
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 3, 30, 300
 # docs/benchmarks.md shows that these tasks tell small models apart.
-QUICK_TASKS, QUICK_STEPS, QUICK_PAIRS = ("banking77", "blimp", "ud_ewt"), 150, 50
+QUICK_TASKS, QUICK_STEPS, QUICK_PAIRS = ("banking77", "blimp", "ud_ewt"), 100, 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ class FinetuneConfig:
     max_steps: int | None = option("shorten the schedule to this many updates", None, least=1)
     train_batch_size: int = option("the rows in a batch", 32, least=1, most=1 << 20)
     max_seq_length: int = option("the most tokens in a row, if the model allows", 512, least=8)
-    optimizer: Literal["adam", "lamb"] = option("adam is AdamW", "adam")
+    optimizer: Literal["adam", "lamb", "muon"] = option("adam is AdamW", "adam")
     warmup_proportion: float = option("the share of the steps that warm up", 0.1, least=0, below=1)
     weight_decay_rate: float = option("the weight decay; biases and norms get none", 0.01, least=0)
     precision: PrecisionName = option("auto is bf16 where that is faster, else fp32", "auto")

@@ -53,10 +53,21 @@ class TaskModel(nn.Module):
         """Inside this context, the model is given no other tokens."""
         return nullcontext()
 
+    def _linears(self) -> dict[str, nn.Linear]:
+        return {name: m for name, m in self.named_modules() if isinstance(m, nn.Linear)}
+
+    def _classifier(self) -> nn.Linear:
+        return [m for m in self._linears().values() if m.out_features == len(self.label_names)][-1]
+
+    def hidden_matrices(self) -> list[str]:
+        """The weights that map hidden states to hidden states."""
+        last = self._classifier()
+        return [f"{name}.weight" for name, layer in self._linears().items() if layer is not last]
+
     @torch.no_grad()
     def rescale(self, factor: float, shift: float) -> None:
         """Change a regression's output from `y` to `y × factor + shift`."""
-        *_, last = (m for m in self.modules() if isinstance(m, nn.Linear) and m.out_features == 1)
+        last = self._classifier()
         last.weight.mul_(factor)
         last.bias.mul_(factor).add_(shift)
 
@@ -100,6 +111,9 @@ class _Unpadded(TaskModel):
                 nn.init.normal_(parameter, std=config.initializer_range)
             elif leaf == "bias":
                 nn.init.zeros_(parameter)
+
+    def _classifier(self) -> Any:
+        return self.head["classifier"]
 
     def forward(self, batch: Batch) -> Tensor:
         x = dropout(self._pooled(batch), self.spec.input_dropout, self.training)

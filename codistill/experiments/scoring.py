@@ -41,7 +41,8 @@ _TRIALS = "trials"
 def build_finetuner(saved: SavedModel, config: FinetuneConfig) -> Finetuner:
     vocabulary_of(saved)
     configure_runtime(RuntimeConfig(), device := accelerator())
-    return Finetuner(saved, config, OPTIMIZERS[config.optimizer].factory, device)
+    kind = OPTIMIZERS[config.optimizer]
+    return Finetuner(saved, config, kind.factory, kind.orthogonalises, device)
 
 
 def entrants(models: Mapping[str, SavedModel], floors: bool) -> dict[str, Entrant]:

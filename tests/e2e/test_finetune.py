@@ -155,6 +155,13 @@ def test_long_rows_are_cut_and_long_sentences_keep_every_word(pretrained, tmp_pa
     assert list(map(len, predictions(tmp_path / "tags"))) == list(map(len, words))
 
 
+def test_each_optimizer_learns_in_its_own_way(finetune, pretrained, tmp_path):
+    files = write_task(tmp_path, "scores")
+    names = "adam", "lamb", "muon"
+    found = [finetune(pretrained, files, n, optimizer=n, max_steps=60)["pearson"] for n in names]
+    assert min(found) > 0.7 and len(set(found)) == 3
+
+
 def test_the_seed_decides_the_result(finetune, pretrained, tmp_path):
     files = write_task(tmp_path, "scores")
     first, again, other = (finetune(pretrained, files, str(n), seed=n // 2) for n in range(3))

@@ -21,6 +21,7 @@ from codistill.data.shards import Reader, find_shards
 from codistill.eval.finetune import Finetuner
 from codistill.eval.minimal_pairs import pseudo_log_likelihoods
 from codistill.eval.progress import Progress
+from codistill.eval.task_config import QUICK_TASKS
 
 ODD = "<img src=x> $a^$|北京"
 BRIEF = flags(learning_rate=0.01, max_steps=4)
@@ -170,10 +171,11 @@ def test_compare_ends_with_scores_and_report_draws_them(
     command = ["compare", *flags(**base_options, output_dir=out), "--methods=alone", "--seeds=5"]
     assert "is not a folder" in refused(*command, "--tasks", tmp_path / "nowhere")
     assert "only with --tasks" in refused(*command, "--quick") and not out.exists()
-    job = [sys.executable, "-m", "codistill", *command, f"--tasks={tasks}"]
+    (tasks / "sts").rename(tasks / QUICK_TASKS[0])
+    job = [sys.executable, "-m", "codistill", *command, f"--tasks={tasks}", "--quick"]
     row = subprocess.run(job, capture_output=True, check=True, text=True).stdout.splitlines()[-2]
     run = out / "runs" / "alone.5"
-    direct = printed("score", run, "--tasks", tasks, "--seeds=5", "--output_dir", tmp_path / "own")
+    direct = printed("score", run, *flags(tasks=tasks, quick=True, seeds=5, output_dir=out / "own"))
     assert row == direct.splitlines()[-2].replace(str(run), "alone")
     printed("report", out)
     page = (out / "report" / "index.html").read_text("utf-8")
