@@ -13,6 +13,7 @@ Or two teams of a small new model, on shards from `codistill prepare`:
 On a cluster, start it as `torchrun ... -m codistill train`.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -44,7 +45,13 @@ def parse_train_config(
         usual = ["--recipe=continue"] if config.init.init_checkpoint else ["--eval_on_start"]
         flags = expand_recipe(usual, Config, tables) + flags
     if len(sources := dict.fromkeys(given_values(argv, "--input_file"))) > 1:
-        flags.append(f"--input_file={','.join(sources)}")
+        if _began_unmixed(config):
+            report(
+                "this run began without mixing, so only the last --input_file is used; to mix, "
+                "put commas between the sources"
+            )
+        else:
+            flags.append(f"--input_file={','.join(sources)}")
     config = parse(Config, flags, "train", __doc__)
     # Of the ways to give the run's length, the last one wins, as a flag wins over a recipe.
     named = (flag.partition("=")[0].removeprefix("--") for flag in reversed(flags))
@@ -65,6 +72,15 @@ def parse_train_config(
             "for BERT-base"
         )
     return build(Config, meant)
+
+
+def _began_unmixed(config: Config) -> bool:
+    """Earlier releases took only the last --input_file, and their runs must resume that way."""
+    try:
+        stored = json.loads((config.checkpoint.output_dir / "run.json").read_bytes())["options"]
+        return "input_weights" not in stored or stored["input_file"] == config.data.input_file
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
 def run(argv: Sequence[str]) -> None:

@@ -176,6 +176,22 @@ def test_flags_overrule_what_text_assumes():
     assert parsed("--input_file=a", "--input_file", "b").data.sources == ["a", "b"]
 
 
+@pytest.mark.parametrize(
+    ("stored", "sources"),
+    [
+        ({"input_file": "phase1"}, ["b"]),  # An earlier release wrote this.
+        ({"input_file": "b", "input_weights": None}, ["b"]),  # That run has since been resumed.
+        ({"input_file": "a,b", "input_weights": None}, ["a", "b"]),
+    ],
+)
+def test_a_run_that_took_only_the_last_input_file_goes_on_so(tmp_path, stored, sources):
+    (tmp_path / "run.json").write_text(json.dumps({"options": stored}))
+    words = "--input_file=a", "--input_file=b", "--init_checkpoint=m", f"--output_dir={tmp_path}"
+    notes = []
+    assert parse_train_config(words, notes.append).data.sources == sources
+    assert len(notes) == 2 - len(sources)
+
+
 def test_refusals(refused, assets, own, base_options, run, tmp_path):
     def message(**options):
         given = base_options | {"input_file": own / "a", "output_dir": run} | options
