@@ -99,9 +99,6 @@ def build_run_spec(
     splits = share(find_shards, config.data.sources)
     check_one_kind(shards := [shard for each in splits for shard in each.training + each.test])
     resume = _resume_point(config, notes, share)
-    if _began_on_the_last_source_alone(config, resume):
-        config, splits = replace(config, input_file=config.data.sources[-1]), splits[-1:]
-        notes.append(f"this run began on {config.data.input_file} alone, and goes on with that")
 
     teacher = None
     if config.teacher.enabled:
@@ -172,14 +169,6 @@ def _resume_point(config: TrainConfig, notes: list[str], share: Share) -> Resume
         del record.settings["max_steps"]  # It is not known until the data is open.
         record.settings.update(epochs=config.schedule.epochs, max_tokens=config.schedule.max_tokens)
     return find_resume_point(config.checkpoint, record, config.job_teams, legacy, notes, share)
-
-
-def _began_on_the_last_source_alone(config: TrainConfig, resume: ResumePoint) -> bool:
-    """Releases that could not mix sources took only the last --input_file."""
-    then, sources = resume.snapshot.options if resume.snapshot else {}, config.data.sources
-    allowed = config.checkpoint.allowed_changes & {"data", "all"}
-    alone = len(sources) > 1 and then.get("input_file") == sources[-1]
-    return alone and not (resume.begins_phase or config.data.weights or allowed)
 
 
 def _samples_asked(config: TrainConfig, data: TrainingData) -> float | None:

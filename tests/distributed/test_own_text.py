@@ -150,13 +150,6 @@ def test_sentence_pairs_mix_too(train, assets, run, printed):
         assert row[f"eval_mlm_loss/{phase.name}"] == pytest.approx(alone, rel=1e-5)
 
 
-def test_a_run_that_took_only_the_last_input_file_goes_on_with_it(train, assets, run, tmp_path):
-    train(output_dir=tmp_path / "whole").succeeds()
-    train(steps_this_run=3).succeeds()
-    assert "alone" in train(input_file=f"{assets / 'phase2'},{assets / 'phase1'}").succeeds().output
-    assert_same_run(run, tmp_path / "whole")
-
-
 def test_a_length_in_tokens(train, own, run):
     train(input_file=own / "a", max_steps=None, max_tokens=2000).succeeds()
     assert snapshot(run).position.step == 7  # 12 samples of 24 tokens make a step.
