@@ -45,10 +45,12 @@ def parse_train_config(
         usual = ["--recipe=continue"] if config.init.init_checkpoint else ["--eval_on_start"]
         flags = expand_recipe(usual, Config, tables) + flags
     if len(sources := dict.fromkeys(given_values(argv, "--input_file"))) > 1:
-        if _began_unmixed(config):
+        # Scripts for phase 2 add their own --input_file to phase 1's flags.
+        if config.checkpoint.phase2 or _began_unmixed(config):
+            cause = "is in phase 2" if config.checkpoint.phase2 else "began without mixing"
             report(
-                "this run began without mixing, so only the last --input_file is used; to mix, "
-                "put commas between the sources"
+                f"this run {cause}, so only the last --input_file is used; to mix, put commas "
+                "between the sources"
             )
         else:
             flags.append(f"--input_file={','.join(sources)}")

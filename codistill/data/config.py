@@ -43,8 +43,6 @@ class DataConfig:
     max_seq_length: int | None = free(
         "the tokens in a sample of token shards (default: as prepared, or 512 for --text)",
         None,
-        least=5,
-        most=1 << 15,
     )
     masked_lm_prob: float | None = free(
         "the share of tokens to predict in token shards (default: as prepared)",

@@ -16,6 +16,7 @@ from codistill.utils.errors import InputError
 from codistill.utils.seeds import split_mix
 
 _FEISTEL_ROUNDS = 4
+_SHORTEST = 5  # Any shorter, and a window could hold only a [SEP] and a [CLS].
 
 
 class TokenSamples(SampleSource):
@@ -42,10 +43,10 @@ class TokenSamples(SampleSource):
             )
         for path, header in zip(paths, headers, strict=True):
             limits.check_tokenizer(header.tokenizer, f"{path}: ")
-        if length and length > limits.max_length:
+        if length is not None and not _SHORTEST <= length <= limits.max_length:
             raise InputError(
-                f"--max_seq_length {length} is more than the {limits.max_length} tokens that the "
-                "model takes"
+                f"--max_seq_length {length} must be at least {_SHORTEST}, and no more than the "
+                f"{limits.max_length} tokens that the model takes"
             )
         self.stream, self.vocab_size = TokenStream(paths, headers), limits.vocab_size
         self.length = length or min(first.max_seq_length, limits.max_length)

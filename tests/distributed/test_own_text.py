@@ -167,6 +167,7 @@ def test_flags_overrule_what_text_assumes():
     assert parsed("--text=a", "--recipe=quickstart").schedule.epochs is None
     assert parsed("--input_file=a", "--recipe=quickstart", "--epochs=2").schedule.epochs == 2
     assert parsed("--input_file=a", "--input_file", "b").data.sources == ["a", "b"]
+    assert parsed("--input_file=a", "--phase2", "--input_file=b").data.sources == ["b"]
 
 
 @pytest.mark.parametrize(
@@ -197,6 +198,7 @@ def test_refusals(refused, assets, own, base_options, run, tmp_path):
     assert "must all be more than 0" in message(input_weights="0")
     assert "must be a number, not 'x'" in message(input_weights="x")
     assert "more than the 48 tokens" in message(max_seq_length=49)
+    assert "must be at least 5" in message(max_seq_length=4)
     assert "unzip" in message(input_file=shutil.make_archive(tmp_path / "a", "zip", own / "a"))
     assert "no cache can serve" in refused(
         "cache-teacher", own / "roberta", "--input_file", own / "a"

@@ -190,7 +190,7 @@ def test_the_command_line_overrides_a_recipe_and_phase2_its_top_level(tmp_path):
     "recipe", sorted((ROOT / "bert").glob("*.toml")), ids=lambda path: path.stem
 )
 def test_the_shipped_recipes_are_valid(recipe):
-    names = ["corpus"] * (recipe.stem in ("plentiful", "scarce")) + [recipe.stem]
+    names = ["corpus"] * (recipe.stem in ("continue", "plentiful", "scarce")) + [recipe.stem]
     options = parse_train_config(
         ["--input_file=a", "--output_dir=b", *(f"--recipe={n}" for n in names)]
     )
