@@ -13,7 +13,7 @@ TaskKind = Literal["classification", "regression", "tagging"]
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 3, 30, 300
 # docs/benchmarks.md shows that these tasks tell small models apart.
-QUICK_TASKS, QUICK_STEPS, QUICK_PAIRS = ("banking77", "blimp", "sst2", "ud_ewt"), 100, 50
+QUICK_TASKS, QUICK_STEPS, QUICK_PAIRS = ("banking77", "sst2", "ud_ewt"), 100, 50
 
 
 @dataclass(frozen=True, kw_only=True)

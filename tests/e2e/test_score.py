@@ -179,7 +179,7 @@ def test_compare_ends_with_scores_and_report_draws_them(
     assert row == direct.splitlines()[-2].replace(str(run), "alone")
     printed("report", out)
     page = (out / "report" / "index.html").read_text("utf-8")
-    assert "Held-out loss" in page and f"<td>{row.split(' | ')[2]}</td>" in page
+    assert "Held-out loss" in page and f"<td>{row.split()[3]}</td>" in page
     assert (out / "report" / "scores.png").exists()
 
 
