@@ -4,6 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from codistill.api.functions import Run as Run
+    from codistill.api.functions import finetune as finetune
+    from codistill.api.functions import prepare as prepare
+    from codistill.api.functions import train as train
     from codistill.distill.codistiller import Codistiller as Codistiller
     from codistill.distill.folder import SharedFolder as SharedFolder
     from codistill.distributed.collectives import flat_dist_call as flat_dist_call
@@ -16,12 +20,16 @@ if TYPE_CHECKING:
 _HOMES = {
     "Codistiller": "distill.codistiller",
     "DiLoCo": "sync.diloco",
+    "Run": "api.functions",
     "SharedFolder": "distill.folder",
     "Teams": "distributed.teams",
+    "finetune": "api.functions",
     "flat_dist_call": "distributed.collectives",
     "fused_kd_loss": "losses",
     "kd_loss": "losses",
+    "prepare": "api.functions",
     "split": "distributed.teams",
+    "train": "api.functions",
 }
 __all__ = list(_HOMES)
 __version__ = "0.1.0"
@@ -32,3 +40,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'codistill' has no attribute {name!r}")
     return getattr(import_module(f"codistill.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

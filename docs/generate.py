@@ -1,8 +1,12 @@
-"""Write docs/reference/flags.md and api.md from the flags and docstrings in the code."""
+"""Write docs/reference/flags.md and api.md from the flags and docstrings in the code.
+
+It also writes codistill/api/keywords.py, from which type checkers learn the flags.
+"""
 
 import ast
 import dataclasses
 import inspect
+import json
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -25,6 +29,42 @@ with no limit listed must still fit a 64-bit integer or a 32-bit float. `train` 
 API_INTRO = """\
 These are all the public names. Import them from `codistill` itself, since its submodules are
 internal. [The library guide](../guides/library.md) shows how they fit together."""
+KEYWORDS = Path(__file__).parents[1] / "codistill" / "api" / "keywords.py"
+KEYWORDS_INTRO = '''\
+"""The flags as typed keywords. Written by docs/generate.py from the configs; do not edit it."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Literal, Required, TypedDict
+
+StrPath = str | PathLike[str]
+Paths = StrPath | Sequence[StrPath]
+Text = StrPath | Sequence[StrPath | float]
+"""The items of a list are joined with commas."""
+'''
+
+
+def keywords_module() -> str:
+    text = KEYWORDS_INTRO
+    for name in ("prepare", "train", "finetune"):
+        text += f"\n\nclass {name.title()}Flags(TypedDict, total=False):\n"
+        for flag, field in options.fields(import_module(f"codistill.cli.{name}").Config).items():
+            if "positional" not in field.metadata:
+                line = f"    {flag}: {keyword_type(field)}"
+                text += line + "  # noqa: E501  # fmt: skip" * (len(line) > 100) + "\n"
+    return text
+
+
+def keyword_type(field: Field) -> str:
+    kind, several = options.value_type(field), getattr(field.type, "__origin__", None) is tuple
+    if choices := options.choices(field):
+        one = f"Literal{json.dumps(choices)}"
+    elif field.default is MISSING:
+        one = "StrPath" if kind in (str, Path) else kind.__name__
+    else:
+        one = {Path: "Paths", str: "str" if several else "Text"}.get(kind, kind.__name__)
+    text = f"{one} | Sequence[{one}]" if several and one != "Paths" else one
+    return f"Required[{text}]" if field.default is MISSING else f"{text} | None"
 
 
 def flags_page() -> Iterator[str]:
@@ -134,9 +174,11 @@ def as_code(text: str) -> str:
 
 def pages() -> dict[Path, str]:
     made = {"flags.md": flags_page(), "api.md": api_page()}
-    return {REFERENCE / name: "\n\n".join(filter(None, made[name])) + "\n" for name in made}
+    texts = {REFERENCE / name: "\n\n".join(filter(None, made[name])) + "\n" for name in made}
+    return texts | {KEYWORDS: keywords_module()}
 
 
 if __name__ == "__main__":
+    KEYWORDS.write_text(keywords_module(), "utf-8")  # The API's page imports it.
     for path, text in pages().items():
         path.write_text(text, "utf-8")

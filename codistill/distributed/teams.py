@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from codistill.distributed.config import ranks_per_team
+from codistill.distributed.environment import launched
 from codistill.distributed.network import choose_gloo_interface
 from codistill.utils.errors import InputError
 
@@ -57,9 +58,18 @@ def split(
 
     torchrun numbers ranks node by node, so teams follow node boundaries wherever the counts
     allow. `timeout` limits each collective in the new groups, which do not inherit the world's.
-    Starts the default process group from torchrun's environment if there is none yet.
+    Starts the default process group from torchrun's environment if there is none yet. With no
+    launcher, as in a notebook, the world is this process alone, which is enough for `split(1)`.
     """
-    if not dist.is_initialized():
+    if not dist.is_initialized() and launched() is None:
+        if (needed := num_teams * tensor_parallel_size) != 1:
+            raise InputError(
+                f"split({num_teams}) needs a launcher, since this is the only process; start the "
+                f"program with torchrun --nproc-per-node {max(1, needed)}, or call split(1)"
+            )
+        alone = dist.HashStore()
+        dist.init_process_group(backend(), store=alone, rank=0, world_size=1, timeout=timeout)
+    elif not dist.is_initialized():
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout or default_pg_timeout))
         store = dist.PrefixStore("default_pg", store)
         choose_gloo_interface(store, os.environ["MASTER_ADDR"], rank, size)

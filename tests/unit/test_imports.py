@@ -10,7 +10,7 @@ from harness import ROOT
 import codistill
 
 LAYERS = """
-    __main__ cli experiments trainer config eval compat checkpoint teacher distill sync comm
+    __main__ api cli experiments trainer config eval compat checkpoint teacher distill sync comm
     metrics optim models data losses distributed utils
 """.split()  # noqa: SIM905
 MODULES = {

@@ -1,0 +1,1 @@
+"""codistill inside other programs: its commands as functions, and transformers' Trainer."""

@@ -1,0 +1,173 @@
+"""The flags as typed keywords. Written by docs/generate.py from the configs; do not edit it."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Literal, Required, TypedDict
+
+StrPath = str | PathLike[str]
+Paths = StrPath | Sequence[StrPath]
+Text = StrPath | Sequence[StrPath | float]
+"""The items of a list are joined with commas."""
+
+
+class PrepareFlags(TypedDict, total=False):
+    output_dir: Required[StrPath]
+    recipe: Paths | None
+    vocab_size: int | None
+    tokenizer_type: Literal["wordpiece", "bpe"] | None
+    tokenizer: Text | None
+    vocab_file: Paths | None
+    shard_format: Literal["pairs", "tokens"] | None
+    do_lower_case: bool | None
+    max_seq_length: int | None
+    max_predictions_per_seq: int | None
+    masked_lm_prob: float | None
+    whole_word_masking: bool | None
+    short_seq_prob: float | None
+    dupe_factor: int | None
+    test_fraction: float | None
+    text_layout: Literal["auto", "wrapped", "sentences", "paragraphs"] | None
+    text_key: Text | None
+    encoding: Text | None
+    seed: int | None
+    num_workers: int | None
+
+
+class TrainFlags(TypedDict, total=False):
+    recipe: Paths | None
+    seed: int | None
+    dry_run: bool | None
+    text: Paths | None
+    input_file: Text | None
+    input_weights: Text | None
+    tokenizer: Text | None
+    vocab_file: Paths | None
+    text_key: Text | None
+    encoding: Text | None
+    max_seq_length: int | None
+    masked_lm_prob: float | None
+    train_batch_size: int | None
+    gradient_accumulation_steps: int | None
+    dynamic_masking: bool | None
+    whole_word_masking: bool | None
+    num_workers: int | None
+    config_file: Paths | None
+    init_checkpoint: Text | None
+    disable_weight_tying: bool | None
+    max_steps: int | None
+    epochs: float | None
+    max_tokens: int | None
+    learning_rate: float | None
+    warmup_proportion: float | None
+    warmup_steps: float | None
+    start_warmup_step: float | None
+    lr_decay_power: float | None
+    lr_decay_steps: int | None
+    lr_step_offset: int | None
+    optimizer: Literal["lamb", "adam", "bert_lamb", "bert_adam"] | None
+    weight_decay_rate: float | None
+    beta1: float | None
+    beta2: float | None
+    max_grad_norm: float | None
+    apex: bool | None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None
+    loss_scale: float | None
+    init_loss_scale: float | None
+    max_skipped_steps: int | None
+    online_distillation: Literal["none", "original", "overlap", "logit", "weights"] | None
+    num_teams: int | None
+    burnin_steps: int | None
+    distillation_steps: int | None
+    distillation_weight: float | None
+    distillation_loss: Literal["kl_divergence", "cross_entropy", "forward_kl", "reverse_kl"] | None
+    distillation_temperature: float | None
+    peer_dropout: bool | None
+    topology: Literal["all", "ring"] | None
+    swap_pull: float | None
+    swap_precision: Literal["fp32", "bf16", "int8"] | None
+    swap_delay: int | None
+    logit_payload: Literal["dense", "topk", "sampled"] | None
+    logit_payload_size: int | None
+    exchange_dir: Paths | None
+    team_index: int | None
+    max_staleness: int | None
+    diloco_steps: int | None
+    diloco_lr: float | None
+    diloco_momentum: float | None
+    teacher: Text | None
+    teacher_config_file: Paths | None
+    teacher_precision: Literal["auto", "fp32", "bf16", "fp16"] | None
+    teacher_ranks: int | None
+    teacher_cache: Paths | None
+    teacher_weight: float | None
+    teacher_temperature: float | None
+    teacher_loss: Literal["kl_divergence", "cross_entropy", "forward_kl", "reverse_kl"] | None
+    task_weight: float | None
+    hidden_weight: float | None
+    init_teacher_layers: Text | None
+    output_dir: Required[StrPath]
+    num_steps_per_checkpoint: int | None
+    keep_n_most_recent_checkpoints: int | None
+    first_checkpoint_step: int | None
+    skip_checkpoint: bool | None
+    steps_this_run: int | None
+    resume_from_checkpoint: bool | None
+    resume_step: int | None
+    resume_from: Paths | None
+    resume_teams: Text | None
+    allow_changes: Text | None
+    phase2: bool | None
+    phase1_end_step: int | None
+    eval_steps: int | None
+    eval_on_start: bool | None
+    eval_dir: Text | None
+    num_eval_examples: int | None
+    eval_batch_size: int | None
+    target_mlm_accuracy: float | None
+    log_freq: int | None
+    tensorboard: bool | None
+    disable_progress_bar: bool | None
+    num_ranks: int | None
+    tensor_parallel_size: int | None
+    fsdp: bool | None
+    timeout: float | None
+    checkpoint_activations: bool | None
+    compile: bool | None
+    tf32: bool | None
+    deterministic: bool | None
+    dialect: Literal["codistill", "pfnet", "nvidia", "mlperf"] | None
+    restart_bias_correction: bool | None
+    init_moments: bool | None
+    eval_iter_samples: int | None
+    eval_iter_start_samples: int | None
+    checkpoint_prefix: Text | None
+    mlperf_log: bool | None
+    json_summary: Paths | None
+    max_predictions_per_seq: int | None
+    bert_model: Text | None
+    local_rank: int | None
+
+
+class FinetuneFlags(TypedDict, total=False):
+    team: int | None
+    step: int | None
+    config_file: Paths | None
+    vocab_file: Paths | None
+    output_dir: Required[StrPath]
+    seed: int | None
+    train_file: Required[StrPath]
+    eval_file: Required[StrPath]
+    text_column: str | Sequence[str] | None
+    label_column: Text | None
+    task_type: Literal["classification", "regression", "tagging"] | None
+    label_names: str | Sequence[str] | None
+    encoding: Text | None
+    learning_rate: float | None
+    num_train_epochs: float | None
+    max_steps: int | None
+    train_batch_size: int | None
+    max_seq_length: int | None
+    optimizer: Literal["adam", "lamb"] | None
+    warmup_proportion: float | None
+    weight_decay_rate: float | None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None
