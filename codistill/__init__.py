@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from codistill.api.functions import finetune as finetune
     from codistill.api.functions import prepare as prepare
     from codistill.api.functions import train as train
+    from codistill.api.hf_trainer import attach as attach
     from codistill.distill.codistiller import Codistiller as Codistiller
     from codistill.distill.folder import SharedFolder as SharedFolder
     from codistill.distributed.collectives import flat_dist_call as flat_dist_call
@@ -23,6 +24,7 @@ _HOMES = {
     "Run": "api.functions",
     "SharedFolder": "distill.folder",
     "Teams": "distributed.teams",
+    "attach": "api.hf_trainer",
     "finetune": "api.functions",
     "flat_dist_call": "distributed.collectives",
     "fused_kd_loss": "losses",

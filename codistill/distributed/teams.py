@@ -18,6 +18,8 @@ from codistill.distributed.environment import launched
 from codistill.distributed.network import choose_gloo_interface
 from codistill.utils.errors import InputError
 
+_GROUP_LABEL = "codistill"
+
 
 @dataclass(frozen=True)
 class Teams:
@@ -74,6 +76,8 @@ def split(
         store = dist.PrefixStore("default_pg", store)
         choose_gloo_interface(store, os.environ["MASTER_ADDR"], rank, size)
         dist.init_process_group(backend(), store=store, rank=rank, world_size=size, timeout=timeout)
+    elif getattr(dist.group.WORLD, "group_desc", None) == _GROUP_LABEL:
+        raise InputError("the default group is now one team; call split once, before attach")
     teams = split_first(dist.get_world_size(), num_teams, tensor_parallel_size, timeout)
     assert teams is not None
     return teams
@@ -86,7 +90,9 @@ def split_first(ranks: int, num_teams: int, shards: int, timeout: timedelta | No
 
     def mine(groups: list[range]) -> ProcessGroup:
         members = [list(group) for group in groups]
-        return dist.new_subgroups_by_enumeration(members, timeout=timeout, backend=kind)[0]
+        return dist.new_subgroups_by_enumeration(
+            members, timeout=timeout, backend=kind, group_desc=_GROUP_LABEL
+        )[0]
 
     def stretches(length: int) -> list[range]:
         return [range(first, first + length) for first in range(0, ranks, length)]
@@ -128,7 +134,8 @@ def check_unmerged(model: nn.Module, teams: Teams) -> None:
         raise InputError(
             "the model is in a DDP or FSDP wrapper that spans several teams, which merges them "
             "into one. transformers' Trainer, Accelerate and Lightning make such a wrapper "
-            "themselves; it must be given process_group=teams.dp_group"
+            "themselves; it must be given process_group=teams.dp_group. For the Trainer, call "
+            "codistill.attach"
         )
 
 
