@@ -47,7 +47,9 @@ def parse(
 
 def as_flags(config: Any) -> list[str]:
     """The words that `parse` turns into this config."""
-    return [f"--{k}" if v is True else f"--{k}={v}" for k, v in options.changed(config).items()]
+    changed = options.changed(config).items()
+    each = ((k, one) for k, v in changed for one in (v if isinstance(v, tuple) else [v]))
+    return [f"--{k}" if v is True else f"--{k}={v}" for k, v in each]
 
 
 def given_values(argv: Sequence[str], flag: str) -> list[str]:
