@@ -125,6 +125,7 @@ class TrainFlags(TypedDict, total=False):
     eval_batch_size: int | None
     target_mlm_accuracy: float | None
     log_freq: int | None
+    report_to: Literal["wandb", "mlflow", "tensorboard"] | Sequence[Literal["wandb", "mlflow", "tensorboard"]] | None  # noqa: E501  # fmt: skip
     tensorboard: bool | None
     disable_progress_bar: bool | None
     num_ranks: int | None

@@ -20,6 +20,7 @@ import psutil
 
 from codistill.cli import main
 from codistill.utils.errors import InputError
+from codistill.utils.host import child_environment
 
 _POLL_SECONDS = 0.1
 _KEPT_CHARACTERS = 20_000
@@ -43,11 +44,7 @@ class _Relay:
 
 
 def run_command(command: str, words: Sequence[str]) -> None:
-    env = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "PYTHONIOENCODING": "utf-8",
-        "PYTHONUNBUFFERED": "1",
-    }
+    env = child_environment() | {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
     argv = [sys.executable, "-m", __name__, command, *words]
     with TemporaryFile("a+b") as out, TemporaryFile("a+b") as err:
         relays = _Relay(out, sys.stdout), _Relay(err, sys.stderr)

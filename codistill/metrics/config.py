@@ -1,6 +1,7 @@
 """The options of a run's logs."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from codistill.utils.options import free
 
@@ -10,5 +11,17 @@ class MetricsConfig:
     """Logging"""
 
     log_freq: int = free("the steps between rows of metrics", 50, least=1)
-    tensorboard: bool = free("also write events to OUTPUT_DIR/tensorboard", False)
+    report_to: tuple[Literal["wandb", "mlflow", "tensorboard"], ...] = free(
+        "the trackers that also get each row", (), repeats=True
+    )
+    tensorboard: bool = free("the same as --report_to tensorboard", False)
     disable_progress_bar: bool = free("print plain lines on a terminal too", False)
+
+    @property
+    def writes_events(self) -> bool:
+        return self.tensorboard or "tensorboard" in self.report_to
+
+    @property
+    def services(self) -> list[str]:
+        """The trackers that have a server."""
+        return sorted(set(self.report_to) - {"tensorboard"})

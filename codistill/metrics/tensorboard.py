@@ -11,7 +11,9 @@ def import_tensorboard() -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
-        raise InputError("--tensorboard needs the tensorboard package; install it") from error
+        raise InputError(
+            "--tensorboard, or --report_to tensorboard, needs the tensorboard package; install it"
+        ) from error
     return SummaryWriter
 
 

@@ -20,6 +20,7 @@ from codistill.metrics.jsonl import JsonLinesSink
 from codistill.metrics.sinks import MetricsSink
 from codistill.metrics.tensorboard import TensorBoardSink
 from codistill.metrics.timers import Timers
+from codistill.metrics.trackers import TrackerSink
 from codistill.models.base import Bert
 from codistill.models.batch import Batch
 from codistill.models.build import build_empty_model
@@ -149,8 +150,10 @@ def build_sinks(
     sinks: list[MetricsSink] = [
         JsonLinesSink(run, team, state.phase, state.step, not state.phase_step)
     ]
-    if config.metrics.tensorboard:
+    if config.metrics.writes_events:
         sinks.append(TensorBoardSink(run, team, state.step))
+    for name in config.metrics.services:
+        sinks.append(TrackerSink(name, run, team, config.as_json(), config.parallel.timeout))
     if first:
         sinks += legacy_sinks(config.as_json(), build_schedule(config), state.phase_start)
     bar = first and not config.metrics.disable_progress_bar

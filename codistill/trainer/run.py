@@ -16,6 +16,7 @@ from codistill.distributed.runtime import configure_runtime
 from codistill.distributed.startup import among_ranks, barrier, gather
 from codistill.distributed.teams import split_first
 from codistill.distributed.watchdog import Watchdog
+from codistill.metrics.trackers import TrackerSink, unsent_rows
 from codistill.teacher.pipeline import TeacherRank
 from codistill.trainer.dataloader import build_teacher_dataloader
 from codistill.trainer.describe import describe
@@ -68,6 +69,9 @@ def _train(config: TrainConfig) -> bool:
         if start.step >= spec.stop_step:
             if first:
                 print(f"{run}: phase {start.phase} has reached step {start.step}")
+            if teams and teams.team_rank == 0:
+                watchdog.waiting_for("the trackers to take the rows that they lack")
+                _update_trackers(config, config.job_teams[teams.team], start.step)
             return first and _finished(spec, start.step)
         if first:
             print(describe(spec, context.device.type), flush=True)
@@ -99,6 +103,13 @@ def _train(config: TrainConfig) -> bool:
             wrote = end.step > start.step and not config.checkpoint.skip_checkpoint
             print(f"saved {saved}{more}" if wrote else f"stopped at step {end.step}", flush=True)
     return first and _finished(spec, end.step)
+
+
+def _update_trackers(config: TrainConfig, team: int, step: int) -> None:
+    run = config.checkpoint.output_dir
+    for name in config.metrics.services:
+        if unsent_rows(name, run, team):
+            TrackerSink(name, run, team, config.as_json(), config.parallel.timeout).close(step)
 
 
 def _finished(spec: RunSpec, step: int) -> bool:

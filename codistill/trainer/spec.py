@@ -22,7 +22,7 @@ from codistill.data.shards import check_one_kind, find_shards, training_vocabula
 from codistill.distributed.runtime import check_compiler
 from codistill.distributed.startup import Share, alone
 from codistill.metrics.jsonl import metrics_path, rows_until
-from codistill.metrics.tensorboard import import_tensorboard
+from codistill.metrics.trackers import check_trackers
 from codistill.models.config import limits_of
 from codistill.optim.precision import choose_precision
 from codistill.teacher.spec import TeacherSpec
@@ -94,8 +94,7 @@ def build_run_spec(
         import_apex()
     if config.runtime.compile:
         check_compiler(device)
-    if config.metrics.tensorboard:
-        import_tensorboard()
+    check_trackers(config.metrics)
     splits = share(find_shards, config.data.sources)
     check_one_kind(shards := [shard for each in splits for shard in each.training + each.test])
     resume = _resume_point(config, notes, share)
