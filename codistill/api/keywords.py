@@ -61,14 +61,18 @@ class TrainFlags(TypedDict, total=False):
     warmup_proportion: float | None
     warmup_steps: float | None
     start_warmup_step: float | None
+    lr_schedule: Literal["polynomial", "wsd"] | None
+    cooldown_proportion: float | None
+    cooldown_steps: int | None
     lr_decay_power: float | None
     lr_decay_steps: int | None
     lr_step_offset: int | None
-    optimizer: Literal["lamb", "adam", "bert_lamb", "bert_adam"] | None
+    optimizer: Literal["lamb", "adam", "muon", "bert_lamb", "bert_adam"] | None
     weight_decay_rate: float | None
     beta1: float | None
     beta2: float | None
     max_grad_norm: float | None
+    ema_decay: float | None
     apex: bool | None
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
     loss_scale: float | None
@@ -94,6 +98,10 @@ class TrainFlags(TypedDict, total=False):
     diloco_steps: int | None
     diloco_lr: float | None
     diloco_momentum: float | None
+    diloco_bits: int | None
+    diloco_density: float | None
+    diloco_fragments: int | None
+    diloco_delay: int | None
     teacher: Text | None
     teacher_config_file: Paths | None
     teacher_precision: Literal["auto", "fp32", "bf16", "fp16"] | None
