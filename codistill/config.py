@@ -22,7 +22,14 @@ from codistill.utils.options import SEED_LIMITS, fields, free, values
 class TrainConfig:
     recipe: Path | None = free("a TOML file of flags, or a preset's name", None, common=True)
     seed: int = free("the seed; on resume, the snapshot's wins", 42, common=True, **SEED_LIMITS)
-    dry_run: bool = free("check the job, print what it would do, and stop", False, common=True)
+    dry_run: bool = free(
+        "check the job, print what it would do and cost, and stop", False, common=True
+    )
+    link_mbps: float | None = free(
+        "in a dry run, time a few steps and compare the methods on a link of this speed",
+        None,
+        above=0,
+    )
     data: DataConfig
     init: InitConfig
     schedule: ScheduleConfig
@@ -40,6 +47,8 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         distill, parallel = self.distill, self.parallel
+        if self.link_mbps and not self.dry_run:
+            raise InputError("--link_mbps applies only with --dry_run")
         if distill.enabled and self.num_teams == 1:
             raise InputError(f"--online_distillation {distill.mode} needs --num_teams 2 or more")
         if self.job_teams.stop > self.num_teams:

@@ -37,6 +37,7 @@ class TrainFlags(TypedDict, total=False):
     recipe: Paths | None
     seed: int | None
     dry_run: bool | None
+    link_mbps: float | None
     text: Paths | None
     input_file: Text | None
     input_weights: Text | None
@@ -176,7 +177,7 @@ class FinetuneFlags(TypedDict, total=False):
     max_steps: int | None
     train_batch_size: int | None
     max_seq_length: int | None
-    optimizer: Literal["adam", "lamb"] | None
+    optimizer: Literal["adam", "lamb", "muon"] | None
     warmup_proportion: float | None
     weight_decay_rate: float | None
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None

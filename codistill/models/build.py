@@ -1,5 +1,7 @@
 """From a config to a model."""
 
+from functools import cache
+
 import torch
 from torch import nn
 
@@ -22,6 +24,7 @@ def build_meta_model(config: BertConfig) -> Bert:
         return ClassicBert(config)
 
 
+@cache
 def parameter_count(config: BertConfig) -> int:
     return sum(weight.numel() for weight in build_meta_model(config).parameters())
 

@@ -47,9 +47,13 @@ def describe(spec: RunSpec, device: str) -> str:
 def _sources(data: TrainingData, samples: int) -> list[str]:
     return [
         f"{source.about}, {f'{share:.0%} of the samples, ' * (share < 1)}"
-        f"{samples * share / source.size:.2g} epochs a team"
+        f"{_rounded(samples * share / source.size)} epochs a team"
         for source, share in zip(data.sources, data.shares, strict=True)
     ]
+
+
+def _rounded(number: float) -> str:
+    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"
 
 
 def _model(model: BertConfig) -> str:

@@ -1,5 +1,6 @@
 """From a config to running ranks: this process as one of them, or new ones on this machine."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,6 +11,7 @@ from codistill.config import TrainConfig
 from codistill.distributed.environment import launched
 from codistill.distributed.launch import launch_locally
 from codistill.distributed.teams import accelerator
+from codistill.trainer.cost.forecast import forecast
 from codistill.trainer.describe import describe
 from codistill.trainer.memory import check_memory
 from codistill.trainer.run import run_rank
@@ -27,8 +29,11 @@ def launch(config: TrainConfig, argv: Sequence[str], notes: Sequence[str] = ()) 
     if config.dry_run:
         with TemporaryDirectory() as scratch:
             spec = build_run_spec(with_prepared_text(config, Path(scratch)), ranks, device)
-        if first:
-            print(describe(spec, device.type))
+            if first:
+                print(describe(spec, device.type), flush=True)
+                local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if me else ranks
+                for heading, text in forecast(spec, device, local_ranks):
+                    print(f"{heading:13} {text}", flush=True)
         return
     if not me and device.type != "cpu" and ranks < (gpus := torch.accelerator.device_count()):
         logger.warning(f"using {ranks} of this machine's {gpus} GPUs; pass --num_ranks {gpus}")

@@ -65,3 +65,10 @@ def test_score_follows_the_cpu(on_device, printed, assets, tmp_path):
     command = "score", model, *BRIEF, "--tasks", tmp_path / "tasks", "--random_baseline"
     command += "--seeds=1", "--precision=fp32", "--output_dir"
     assert printed(*command, tmp_path / "cpu") in on_device(*command, tmp_path / "device")
+
+
+def test_a_dry_run_estimates_for_the_device_and_times_it(on_device, base_options, run):
+    options = base_options | {"precision": "bf16"}
+    output = on_device("train", *flags(**options, output_dir=run, dry_run=True, link_mbps=10))
+    assert "first GPU" in output and "on its host for snapshots" in output
+    assert flash.ANNOUNCEMENT in output and "all-reduce, as" in output and "warning" not in output

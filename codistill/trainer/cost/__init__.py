@@ -1,0 +1,1 @@
+"""What a job will cost, as `--dry_run` estimates it: memory, disk, bytes and time."""
