@@ -154,6 +154,7 @@ def test_the_row_index_spares_unchanged_shards(tmp_path, printed, monkeypatch, z
         before, opened = sorted(os.listdir(data)), []
         with monkeypatch.context() as patch:
             patch.setattr(Reader, "summary", lambda *a: opened.append(a[1]) or summary(*a))
+            patch.setattr("codistill.trainer.launch.forecast", lambda *_: ())  # It samples rows.
             files = flags(input_file=source, output_dir=tmp_path / "run", config_file="tiny")
             text = printed("train", "--dry_run", *files)
         assert sorted(os.listdir(data)) == before
