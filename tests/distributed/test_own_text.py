@@ -150,13 +150,6 @@ def test_sentence_pairs_mix_too(train, assets, run, printed):
         assert row[f"eval_mlm_loss/{phase.name}"] == pytest.approx(alone, rel=1e-5)
 
 
-def test_a_run_that_took_only_the_last_input_file_goes_on_with_it(train, assets, run, tmp_path):
-    train(output_dir=tmp_path / "whole").succeeds()
-    train(steps_this_run=3).succeeds()
-    assert "alone" in train(input_file=f"{assets / 'phase2'},{assets / 'phase1'}").succeeds().output
-    assert_same_run(run, tmp_path / "whole")
-
-
 def test_a_length_in_tokens(train, own, run):
     train(input_file=own / "a", max_steps=None, max_tokens=2000).succeeds()
     assert snapshot(run).position.step == 7  # 12 samples of 24 tokens make a step.
@@ -174,6 +167,23 @@ def test_flags_overrule_what_text_assumes():
     assert parsed("--text=a", "--recipe=quickstart").schedule.epochs is None
     assert parsed("--input_file=a", "--recipe=quickstart", "--epochs=2").schedule.epochs == 2
     assert parsed("--input_file=a", "--input_file", "b").data.sources == ["a", "b"]
+    assert parsed("--input_file=a", "--phase2", "--input_file=b").data.sources == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "sources"),
+    [
+        ({"input_file": "phase1"}, ["b"]),  # An earlier release wrote this.
+        ({"input_file": "b", "input_weights": None}, ["b"]),  # That run has since been resumed.
+        ({"input_file": "a,b", "input_weights": None}, ["a", "b"]),
+    ],
+)
+def test_a_run_that_took_only_the_last_input_file_goes_on_so(tmp_path, stored, sources):
+    (tmp_path / "run.json").write_text(json.dumps({"options": stored}))
+    words = "--input_file=a", "--input_file=b", "--init_checkpoint=m", f"--output_dir={tmp_path}"
+    notes = []
+    assert parse_train_config(words, notes.append).data.sources == sources
+    assert len(notes) == 2 - len(sources)
 
 
 def test_refusals(refused, assets, own, base_options, run, tmp_path):
@@ -188,6 +198,7 @@ def test_refusals(refused, assets, own, base_options, run, tmp_path):
     assert "must all be more than 0" in message(input_weights="0")
     assert "must be a number, not 'x'" in message(input_weights="x")
     assert "more than the 48 tokens" in message(max_seq_length=49)
+    assert "must be at least 5" in message(max_seq_length=4)
     assert "unzip" in message(input_file=shutil.make_archive(tmp_path / "a", "zip", own / "a"))
     assert "no cache can serve" in refused(
         "cache-teacher", own / "roberta", "--input_file", own / "a"
