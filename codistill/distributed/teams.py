@@ -14,8 +14,11 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from codistill.distributed.config import ranks_per_team
+from codistill.distributed.environment import launched
 from codistill.distributed.network import choose_gloo_interface
 from codistill.utils.errors import InputError
+
+_GROUP_LABEL = "codistill"
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,24 @@ def split(
 
     torchrun numbers ranks node by node, so teams follow node boundaries wherever the counts
     allow. `timeout` limits each collective in the new groups, which do not inherit the world's.
-    Starts the default process group from torchrun's environment if there is none yet.
+    Starts the default process group from torchrun's environment if there is none yet. With no
+    launcher, as in a notebook, the world is this process alone, which is enough for `split(1)`.
     """
-    if not dist.is_initialized():
+    if not dist.is_initialized() and launched() is None:
+        if (needed := num_teams * tensor_parallel_size) != 1:
+            raise InputError(
+                f"split({num_teams}) needs a launcher, since this is the only process; start the "
+                f"program with torchrun --nproc-per-node {max(1, needed)}, or call split(1)"
+            )
+        alone = dist.HashStore()
+        dist.init_process_group(backend(), store=alone, rank=0, world_size=1, timeout=timeout)
+    elif not dist.is_initialized():
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout or default_pg_timeout))
         store = dist.PrefixStore("default_pg", store)
         choose_gloo_interface(store, os.environ["MASTER_ADDR"], rank, size)
         dist.init_process_group(backend(), store=store, rank=rank, world_size=size, timeout=timeout)
+    elif getattr(dist.group.WORLD, "group_desc", None) == _GROUP_LABEL:
+        raise InputError("the default group is now one team; call split once, before attach")
     teams = split_first(dist.get_world_size(), num_teams, tensor_parallel_size, timeout)
     assert teams is not None
     return teams
@@ -76,7 +90,9 @@ def split_first(ranks: int, num_teams: int, shards: int, timeout: timedelta | No
 
     def mine(groups: list[range]) -> ProcessGroup:
         members = [list(group) for group in groups]
-        return dist.new_subgroups_by_enumeration(members, timeout=timeout, backend=kind)[0]
+        return dist.new_subgroups_by_enumeration(
+            members, timeout=timeout, backend=kind, group_desc=_GROUP_LABEL
+        )[0]
 
     def stretches(length: int) -> list[range]:
         return [range(first, first + length) for first in range(0, ranks, length)]
@@ -118,7 +134,8 @@ def check_unmerged(model: nn.Module, teams: Teams) -> None:
         raise InputError(
             "the model is in a DDP or FSDP wrapper that spans several teams, which merges them "
             "into one. transformers' Trainer, Accelerate and Lightning make such a wrapper "
-            "themselves; it must be given process_group=teams.dp_group"
+            "themselves; it must be given process_group=teams.dp_group. For the Trainer, call "
+            "codistill.attach"
         )
 
 
