@@ -14,7 +14,12 @@ from codistill.data.order import Order
 from codistill.data.rows import Rows, concatenate
 from codistill.data.shards import Reader, Shard, Summary
 from codistill.utils.errors import InputError
-from codistill.utils.host import STOP_SIGNALS, end_with_parent, reuse_freed_memory
+from codistill.utils.host import (
+    STOP_SIGNALS,
+    end_with_parent,
+    reuse_freed_memory,
+    settle_before_fork,
+)
 
 
 class Request(NamedTuple):
@@ -110,6 +115,8 @@ def prefetch(samples: SampleSource, requests: Iterable[Request], workers: int) -
         collate_fn=_unchanged,
         worker_init_fn=_start_worker,
     )
+    if workers:
+        settle_before_fork()
     # Workers inherit the mask, which shields them until `_start_worker` has run.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:

@@ -7,9 +7,11 @@ import platform
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+_SETTLE_SECONDS = 0.1
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -74,3 +76,13 @@ def limit_kernel_caches() -> None:
 def child_environment() -> dict[str, str]:
     """For a new interpreter that must find the same modules as this one."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
+def settle_before_fork() -> None:
+    """Let Gloo's threads finish with the last collective.
+
+    To free its tensors, such a thread registers with the interpreter, under a lock and without the
+    GIL. In Python 3.11, a child that is forked at that moment waits for the lock for ever.
+    """
+    time.sleep(_SETTLE_SECONDS)
+    sys._current_frames()  # This takes the lock, and so outwaits a thread that was interrupted.
