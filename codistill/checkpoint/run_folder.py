@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from codistill.checkpoint.snapshot import (
 from codistill.metrics.jsonl import metrics_files
 from codistill.utils.errors import InputError, logger
 from codistill.utils.files import read_json
-from codistill.utils.storage import lock, write_json
+from codistill.utils.storage import lock, numbered, write_json
 
 FORMAT_VERSION = 1
 
@@ -62,7 +61,7 @@ def claim(folder: Path, record: RunRecord, step: int) -> None:
             later.append(snapshot)
     metrics = [path for path in metrics_files(folder).values() if path.stat().st_size]
     if later or (metrics and not step):
-        aside = next(path for n in count(1) if not (path := folder / f"set-aside.{n}").exists())
+        aside = numbered(folder / "set-aside")
         (aside / "snapshots").mkdir(parents=True)
         for path in metrics:
             shutil.copy(path, aside)

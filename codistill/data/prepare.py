@@ -72,7 +72,7 @@ def prepare(
         vocabulary = given or _train_vocabulary(spool, training, config)
         sample = read_spool(spool, _first(training, COVERAGE_BYTES))
         unknown = check_coverage(vocabulary, [passage.text for passage in sample])
-        write = write_pairs if pairs else _write_tokens
+        write = write_pairs if pairs else write_tokens
         sizes = write(spool, training, test, vocabulary, config)
         if config.test_fraction and not sizes[1]:
             logger.warning(
@@ -144,18 +144,3 @@ def _train_vocabulary(spool: Path, training: np.ndarray, config: PrepareConfig) 
             f"the text has only {len(vocabulary)} pieces, not --vocab_size {config.vocab_size}"
         )
     return vocabulary
-
-
-def _write_tokens(
-    spool: Path,
-    training: np.ndarray,
-    test: np.ndarray,
-    vocabulary: Vocabulary,
-    config: PrepareConfig,
-) -> tuple[int, int]:
-    """Training text keeps its order. Held-out text is shuffled, so that its start is a sample."""
-    training.sort(order="offset")
-    tokens = write_tokens(spool, training, vocabulary, config, "training").tokens
-    if not tokens:
-        raise InputError(f"there is no text in {', '.join(map(str, config.text))}")
-    return tokens, write_tokens(spool, test, vocabulary, config, "test").tokens

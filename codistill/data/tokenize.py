@@ -7,12 +7,14 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from codistill.data.config import PrepareConfig
 from codistill.data.spool import partition, read_spool
 from codistill.data.tokens import SUFFIX, Header, write_shard
 from codistill.data.vocabulary import Vocabulary
+from codistill.utils.errors import InputError
 
 PASSAGE_CHARACTERS = 4096
 """The unit that is held out. It is about twice a row of 512 tokens."""
@@ -42,9 +44,16 @@ def passages(paragraphs: Iterable[str | None]) -> Iterator[tuple[int, str]]:
 
 
 def write_tokens(
-    spool: Path, entries: np.ndarray, vocabulary: Vocabulary, config: PrepareConfig, split: str
-) -> Header:
-    """Write these passages in their order, as a shard beside the spool."""
+    spool: Path,
+    training: np.ndarray,
+    test: np.ndarray,
+    vocabulary: Vocabulary,
+    config: PrepareConfig,
+) -> tuple[int, int]:
+    """Write shards beside the spool, and return how many tokens each split has.
+
+    Training text keeps its order. Held-out text is shuffled, so that its start is a sample.
+    """
     ids = vocabulary.special_ids
     header = Header(
         tokenizer=vocabulary.fingerprint,
@@ -55,17 +64,26 @@ def write_tokens(
         masked_lm_prob=config.masked_lm_prob,
         whole_word_masking=config.whole_word_masking,
     )
-    path = spool.with_name(f"corpus_{split}_0{SUFFIX}")
-    header = write_shard(path, header, _stream(spool, entries, vocabulary))
-    if not header.tokens:
-        path.unlink()
-    return header
-
-
-def _stream(spool: Path, entries: np.ndarray, vocabulary: Vocabulary) -> Iterator[np.ndarray]:
     # Said outright, this keeps the library from warning when the loader's workers are forked.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
-    tokenizer, special = vocabulary.text_tokenizer(), vocabulary.special_ids
+    tokenizer = vocabulary.text_tokenizer()
+
+    def write(entries: np.ndarray, split: str) -> int:
+        path = spool.with_name(f"corpus_{split}_0{SUFFIX}")
+        tokens = write_shard(path, header, _stream(spool, entries, tokenizer, ids)).tokens
+        if not tokens:
+            path.unlink()
+        return tokens
+
+    training.sort(order="offset")
+    if not (tokens := write(training, "training")):
+        raise InputError(f"there is no text in {', '.join(map(str, config.text))}")
+    return tokens, write(test, "test")
+
+
+def _stream(
+    spool: Path, entries: np.ndarray, tokenizer: Tokenizer, special: dict[str, int]
+) -> Iterator[np.ndarray]:
     cls, sep, end = special["cls"], special["sep"], None
     total = int(entries["size"].sum())
     with tqdm(desc="tokenising", total=total, unit="B", unit_scale=True, disable=None) as progress:

@@ -27,6 +27,7 @@ from codistill.losses import dense
 from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.models.batch import Batch
 from codistill.models.build import parameter_count
+from codistill.trainer.cost.traffic import all_reduce_bytes
 from codistill.trainer.spec import RunSpec, build_run_spec
 from codistill.utils.errors import InputError
 from codistill.utils.flags import as_flags
@@ -136,9 +137,8 @@ def _read(method: Method, spec: RunSpec, test_loss: float | None) -> Run:
         return np.mean([np.interp(steps, *np.array(each, float).T) for each in points], 0)
 
     sent = at_evaluations("cross_team_bytes")
-    if method.sides > config.num_teams:  # Each side's share of a ring all-reduce in fp32.
-        size = 4 * parameter_count(spec.models.configs[0])
-        sent = steps * size * 2 * (method.sides - 1) / method.sides
+    if method.sides > config.num_teams:
+        sent = steps * all_reduce_bytes(parameter_count(spec.models.configs[0]), method.sides)
     peers = len(exchange.peers_of(0, config.num_teams)) * exchange.runs_peers
     with_peers = np.maximum(0, steps - exchange.burnin_steps - exchange.steps_in_flight)
     work = (

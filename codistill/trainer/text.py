@@ -3,7 +3,6 @@
 import hashlib
 import re
 import time
-from itertools import count
 from pathlib import Path
 from threading import Thread
 
@@ -21,7 +20,7 @@ from codistill.data.vocabulary import Vocabulary
 from codistill.distributed.watchdog import Watchdog
 from codistill.utils.errors import InputError
 from codistill.utils.options import replace
-from codistill.utils.storage import await_file, write_text
+from codistill.utils.storage import await_file, numbered, write_text
 
 _SHARDS, _EXPORT, _WHOLE = "shards", "model", ".prepared"
 _USUAL_LENGTH = 512
@@ -95,7 +94,7 @@ def set_export_aside(config: TrainConfig) -> None:
     """A run that goes further will export again."""
     run = config.checkpoint.output_dir
     if config.data.text and (run / _EXPORT).exists():
-        aside = next(path for n in count(1) if not (path := run / f"{_EXPORT}.{n}").exists())
+        aside = numbered(run / _EXPORT)
         (run / _EXPORT).rename(aside)
         print(f"moved the earlier export to {aside}", flush=True)
 

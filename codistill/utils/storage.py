@@ -9,6 +9,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,12 @@ STAGING = ".codistill-partial"
 def is_url(path: object) -> bool:
     """As a `Path`, s3://bucket would quietly become a local folder named `s3:`."""
     return bool(re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", str(path)))
+
+
+def numbered(path: Path) -> Path:
+    """The first of `path.1`, `path.2` and so on that does not exist."""
+    names = (path.with_name(f"{path.name}.{n}") for n in count(1))
+    return next(each for each in names if not each.exists())
 
 
 def sync(path: Path) -> None:
