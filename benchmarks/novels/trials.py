@@ -2,6 +2,7 @@
 
 A line of the list holds a trial's flags for `codistill train`. Lines that the table already has
 are passed over, and the list is read again after every trial, so it can grow as the search goes.
+With --tasks, team 0's model is also scored on the quick suite, with the trial's seed.
 """
 
 import argparse
@@ -18,30 +19,32 @@ import torch
 from codistill import cli
 from codistill.cli.train import parse_train_config
 
-COMMON = "--precision=fp32 --num_workers=0 --log_freq=100 --eval_batch_size=128 --timeout=7200"
-COLUMNS = "held_out_loss", "ensemble_loss", "seconds", "cross_team_bytes", "curve", "flags"
+COMMON = (
+    "--precision=fp32 --num_workers=0 --log_freq=100 --eval_batch_size=128 --timeout=7200 "
+    "--num_steps_per_checkpoint=100000"
+)
+HEADER = "held_out_loss,ensemble_loss,seconds,cross_team_bytes,downstream,curve,flags"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["codistill.trainer.launch", "torch._dynamo"])
 
 
-def _rank(environment: dict[str, str], flags: list[str], log: Path) -> None:
+def _rank(environment: dict[str, str], arguments: list[str], log: Path) -> None:
     os.environ.update(environment)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     torch.set_num_threads(1)
-    cli.main(["train", *flags])
+    cli.main(arguments)
 
 
-def train(flags: list[str], log: Path) -> None:
-    """Each team is one process."""
-    count = parse_train_config(flags, lambda note: None).fewest_ranks
+def launch(arguments: list[str], count: int, log: Path) -> None:
+    """Run one codistill command as `count` ranks."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     ranks = []
     for rank in range(count):
         own = meeting | {"RANK": str(rank), "WORLD_SIZE": str(count)}
-        ranks.append(CONTEXT.Process(target=_rank, args=(own, flags, log)))
+        ranks.append(CONTEXT.Process(target=_rank, args=(own, arguments, log)))
         ranks[-1].start()
     for process in ranks:
         process.join()
@@ -72,6 +75,25 @@ def result(run: Path) -> dict[str, object]:
     }
 
 
+def score(run: Path, tasks: Path, seed: int | None, log: Path) -> str:
+    """The accuracies on Banking77, SST-2 and UD English EWT."""
+    output = log.with_name("scores")
+    flags = f"--tasks={tasks}", "--quick", f"--seeds={seed or 0}", f"--output_dir={output}"
+    launch(["score", str(run), *flags], 1, log)
+    (scores,) = json.loads((output / "scores.json").read_text())["models"].values()
+    return " ".join(f"{100 * task['mean']:.1f}" for task in scores.values())
+
+
+def trial(line: str, tasks: Path | None, scratch: Path) -> dict[str, object]:
+    """Each team is one process."""
+    flags = [*COMMON.split(), f"--output_dir={scratch / 'run'}", *line.split()]
+    config, log = parse_train_config(flags, lambda note: None), scratch / "log"
+    launch(["train", *flags], config.fewest_ranks, log)
+    run = config.checkpoint.output_dir
+    downstream = score(run, tasks, config.seed, log) if tasks else ""
+    return result(run) | {"downstream": downstream, "flags": line}
+
+
 def pending(trials: Path, table: Path) -> list[str]:
     with table.open(newline="") as file:
         done = {row["flags"] for row in csv.DictReader(file)}
@@ -83,18 +105,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trials", type=Path)
     parser.add_argument("table", type=Path)
+    parser.add_argument("--tasks", type=Path)
     options = parser.parse_args()
     if not options.table.exists():
-        options.table.write_text(",".join(COLUMNS) + "\n")
+        options.table.write_text(HEADER + "\n")
     while lines := pending(options.trials, options.table):
         with tempfile.TemporaryDirectory() as scratch:
-            run, flags = Path(scratch, "run"), [*COMMON.split(), *lines[0].split()]
-            if not any(flag.startswith("--output_dir") for flag in flags):
-                flags += [f"--output_dir={run}", "--skip_checkpoint"]
-            train(flags, Path(scratch, "log"))
-            row = result(parse_train_config(flags, lambda note: None).checkpoint.output_dir)
+            row = trial(lines[0], options.tasks, Path(scratch))
         with options.table.open("a", newline="") as file:
-            csv.DictWriter(file, COLUMNS, lineterminator="\n").writerow(row | {"flags": lines[0]})
+            csv.DictWriter(file, HEADER.split(","), lineterminator="\n").writerow(row)
 
 
 if __name__ == "__main__":

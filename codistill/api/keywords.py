@@ -73,6 +73,7 @@ class TrainFlags(TypedDict, total=False):
     lr_step_offset: int | None
     optimizer: Literal["lamb", "adam", "muon", "bert_lamb", "bert_adam"] | None
     weight_decay_rate: float | None
+    embedding_lr_scale: float | None
     beta1: float | None
     beta2: float | None
     max_grad_norm: float | None

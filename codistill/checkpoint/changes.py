@@ -27,6 +27,7 @@ _TEAM_OPTIONS = {*fields(DistillConfig), *fields(DiLoCoConfig)}
 _ADDED_SINCE_THE_FIRST_RELEASE = {
     "lr_schedule": "polynomial",
     "ema_decay": 0.0,
+    "embedding_lr_scale": 1.0,
     "diloco_bits": None,
     "diloco_reduce_scatter": False,
     "extra_masking": 0.0,

@@ -14,8 +14,10 @@ from torch import Tensor
 from codistill.models.families import ModernConfig
 from codistill.models.modern import rope_theta
 
-_EMBEDDING_NORM = 0.7
+_EMBEDDING_NORM = 0.15
 """Of an embedding's own part, and also of the part that all have in common."""
+_HEAD_GAIN = 4.0
+"""Small embeddings adapt sooner in fine-tuning. This keeps their logits from being small too."""
 _PEAK_SCORE = 8.0
 _SLOWEST_TURN = 0.05
 """In radians a token. Slower pairs cannot tell neighbours apart, and are left for content."""
@@ -31,6 +33,8 @@ def attending_locally(
         if name == "words.weight":
             weight *= _EMBEDDING_NORM / weight.norm(dim=1).mean()
             weight += _EMBEDDING_NORM * common
+        elif name == "mlm.norm.weight":
+            weight *= _HEAD_GAIN
         elif name.endswith(("query.weight", "key.weight")):
             heads = torch.arange(config.num_attention_heads)
             distances = (heads // 2 + 1) * (1 - 2 * (heads % 2))  # 1, -1, 2, -2 and so on.

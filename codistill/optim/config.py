@@ -24,6 +24,9 @@ class OptimizerConfig:
     weight_decay: float = option(
         "the weight decay; biases and norms get none", 0.01, least=0, flag="weight_decay_rate"
     )
+    embedding_lr_scale: float = option(
+        "with muon, the factor on the rate of embeddings and output layers", 1.0, above=0, most=1e3
+    )
     beta1: float = option("the decay of the first moment", 0.9, least=0, below=1)
     beta2: float = option("the decay of the second moment", 0.999, least=0, below=1)
     max_grad_norm: float = option("clip the gradients' norm to this; 0 does not clip", 1.0, least=0)

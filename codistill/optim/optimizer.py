@@ -40,8 +40,10 @@ class Optimizer:
             self.norms = ShardedNorms({self.parts[name]: weights[name] for name in weights}, team)
         matrices = [w for name, w in self.parts.items() if w.ndim > 1 and name not in hidden]
         vectors = [weight for weight in self.parts.values() if weight.ndim == 1]
+        # The optimizers multiply the decay by the rate, so this keeps the decay as it was.
+        scale = config.embedding_lr_scale if hidden else 1.0
         groups = [
-            {"params": matrices, "weight_decay": config.weight_decay},
+            {"params": matrices, "lr_scale": scale, "weight_decay": config.weight_decay / scale},
             {"params": vectors, "weight_decay": 0.0},  # Biases and LayerNorm.
         ]
         if hidden:
@@ -68,7 +70,7 @@ class Optimizer:
             )
             divisor = torch.ones_like(divisor)
         for group in self.inner.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("lr_scale", 1.0)
         if getattr(self.inner, "_step_supports_amp_scaling", False):  # As torch's GradScaler asks.
             # The fused kernels divide and skip as they go: no extra pass, and no host sync.
             self.inner.grad_scale, self.inner.found_inf = divisor, skipped.float()

@@ -56,6 +56,8 @@ def check_support(
     _check_layers_divide(config, students, teacher)
     if config.parallel.tensor_parallel == "all" and config.parallel.layer_shards == 1:
         found.append("--tensor_parallel all: no effect without a --tensor_parallel_size above 1")
+    if config.optimizer.embedding_lr_scale != 1 and config.optimizer.name != "muon":
+        found.append("--embedding_lr_scale: no effect without --optimizer muon")
     for student in students:
         if (
             isinstance(student, FallbackConfig)

@@ -67,6 +67,8 @@ def test_it_resumes_exactly_and_keeps_its_rate_when_made_longer(train, assets, r
 def test_it_says_where_it_does_not_apply(train, run):
     assert "--local_init: no effect" in train(**FAST, dry_run=True).succeeds().output
     train(**FAST, optimizer="adam").is_refused("give a rate for adam")
+    unused = train(optimizer="adam", embedding_lr_scale=0.3, dry_run=True).succeeds()
+    assert "--embedding_lr_scale: no effect" in unused.output
     train(**FAST, init_checkpoint=run).is_refused("would undo a trained one")
     train(extra_masking=0.3).is_refused("--extra_masking needs --dynamic_masking")
 

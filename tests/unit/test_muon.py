@@ -32,8 +32,8 @@ def network():
     )
 
 
-def muon(model):
-    config = options(optimizer="muon", weight_decay_rate=0.1)
+def muon(model, **values):
+    config = options(optimizer="muon", weight_decay_rate=0.1, **values)
     return build_optimizer(dict(model.named_parameters()), config, hidden=HIDDEN)
 
 
@@ -68,6 +68,16 @@ def test_muon_matches_torchs_through_clipping_scaling_and_a_skip():
         for name, weight in ours.state_dict().items():
             error = (weight - named[name]).norm() / (weight - start[name]).norm()
             assert error < (0.03 if name in HIDDEN else 1e-4), name  # torch iterates in bf16.
+
+
+def test_a_lower_rate_for_embeddings_shortens_their_updates_and_keeps_their_decay():
+    plain, slower, start = network(), network(), network().state_dict()
+    for model, scale in ((plain, 1), (slower, 0.25)):
+        set_gradients(model, 0, 1)
+        muon(model, embedding_lr_scale=scale).step(0.05, torch.tensor(1.0))
+    decayed = start["0.weight"] * (1 - 0.05 * 0.1)
+    expected = plain.state_dict() | {"0.weight": decayed.lerp(plain[0].weight.data, 0.25)}
+    torch.testing.assert_close(slower.state_dict(), expected)
 
 
 def test_the_iteration_keeps_the_singular_vectors_and_evens_out_their_values():
