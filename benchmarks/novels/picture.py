@@ -20,7 +20,7 @@ class Picture(NamedTuple):
     highest_loss: float | None = None
 
 
-SECONDS, STEPS, COMPUTE = "seconds on one CPU core", "steps", "share of the compute"
+SECONDS, STEPS, SHARE = "seconds on one CPU core", "steps", "share of the run"
 PICTURES = {
     "time-to-loss": Picture(
         "amx",
@@ -45,9 +45,10 @@ PICTURES = {
     ),
     "scarce-text": Picture(
         "scarce-test",
-        COMPUTE,
+        SHARE,
         {
-            "all-reduce": "--train_batch_size=64",
+            "all-reduce": "--weight_decay_rate=0.22",
+            "all-reduce, with dropout and more weight decay": "dropout",
             "two teams that average and codistil": "--online_distillation",
         },
         highest_loss=4.6,
@@ -56,8 +57,7 @@ PICTURES = {
         "large-test",
         STEPS,
         {
-            "all-reduce, 1,024 rows": "--train_batch_size=1024 --max_steps",
-            "all-reduce, 2,048 rows": "--train_batch_size=2048",
+            "all-reduce, 1,024 rows": "--max_steps=40",
             "two teams of 1,024 rows": "--diloco_steps",
         },
     ),
@@ -66,7 +66,7 @@ PICTURES = {
 
 def curve(row: dict[str, str], axis: str) -> np.ndarray:
     steps, losses = np.array([point.split(":") for point in row["curve"].split()], float).T
-    end = {SECONDS: float(row["seconds"]), STEPS: steps[-1], COMPUTE: 1.0}[axis]
+    end = {SECONDS: float(row["seconds"]), STEPS: steps[-1], SHARE: 1.0}[axis]
     return np.stack((end * steps / steps[-1], losses))
 
 
