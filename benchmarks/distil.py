@@ -19,9 +19,9 @@ import numpy as np
 from codistill.data.hdf5 import Limits, append_rows
 from codistill.data.rows import concatenate
 from codistill.data.shards import Reader, find_shards
+from codistill.storage.hub import locate
+from codistill.storage.local import atomic
 from codistill.utils.host import available_cores
-from codistill.utils.hub import locate
-from codistill.utils.storage import atomic
 
 TEACHER = "google-bert/bert-base-uncased"
 

@@ -24,7 +24,7 @@ from codistill.eval.progress import Progress
 from codistill.eval.task_config import FinetuneConfig, TaskConfig
 from codistill.eval.tasks import Split, Task, read_task
 from codistill.experiments.scoring import build_finetuner
-from codistill.utils.hub import locate
+from codistill.storage.hub import locate
 
 FILES = {
     "banking77": ("train.csv", "test.csv"),

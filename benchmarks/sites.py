@@ -21,9 +21,9 @@ from typing import Any
 import torch
 
 from codistill.cli.train import parse_train_config
+from codistill.storage.bucket import Bucket
 from codistill.sync.ledger import Ledger, Record, Update, Work
 from codistill.trainer.loop import Trainer
-from codistill.utils.bucket import Bucket
 from codistill.utils.urls import location
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -13,9 +13,9 @@ from codistill.api.process import run_command
 from codistill.cli import export as export_command
 from codistill.cli import finetune as finetune_command
 from codistill.config import TrainConfig
-from codistill.data.config import PrepareConfig
+from codistill.data.prepare_config import PrepareConfig
 from codistill.metrics.jsonl import metrics_files, rows_until
-from codistill.utils.copies import local_copy
+from codistill.storage.copies import local_copy
 from codistill.utils.errors import InputError, did_you_mean
 from codistill.utils.files import read_json
 from codistill.utils.options import fields, value_type

@@ -18,10 +18,10 @@ from torch.utils.data import IterableDataset
 
 from codistill.distill.codistiller import Codistiller
 from codistill.distributed.teams import Teams
+from codistill.storage.local import atomic, safetensors_path
 from codistill.sync.diloco import DiLoCo
 from codistill.utils.errors import InputError, logger
 from codistill.utils.seeds import derive_seed
-from codistill.utils.storage import atomic, safetensors_path
 
 STATE_FILE = "codistill.safetensors"
 FORMAT_VERSION = 1

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from codistill.utils.copies import working_folder
+from codistill.storage.copies import working_folder
 from codistill.utils.options import free, option
 from codistill.utils.urls import URL, Location
 

@@ -8,9 +8,9 @@ from codistill.checkpoint.huggingface import write_folder
 from codistill.checkpoint.loading import SavedModel
 from codistill.data.vocabulary import Vocabulary
 from codistill.models.families import BertConfig, ModernConfig, RobertaConfig
+from codistill.storage.local import STAGING, staged
 from codistill.utils.errors import InputError, logger
 from codistill.utils.host import exit_on_signal
-from codistill.utils.storage import STAGING, staged
 
 
 def export(saved: SavedModel, folder: Path) -> None:

@@ -12,9 +12,9 @@ from codistill.checkpoint.names import from_transformers, to_transformers
 from codistill.checkpoint.pickles import load_pickle
 from codistill.models.build import build_meta_model
 from codistill.models.config import BertConfig, read_config
+from codistill.storage.local import atomic, safetensors_path, write_json
 from codistill.utils.errors import InputError, abridged
 from codistill.utils.files import read_json
-from codistill.utils.storage import atomic, safetensors_path, write_json
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 

@@ -19,8 +19,8 @@ from codistill.distributed.dtensor import fill_weights
 from codistill.models.base import Bert
 from codistill.models.build import allocate, build_blank_model
 from codistill.models.config import BertConfig
+from codistill.storage.hub import locate
 from codistill.utils.errors import InputError, abridged, logger
-from codistill.utils.hub import locate
 
 _MOST_MAPPED_BYTES = 64 << 20
 

@@ -30,9 +30,9 @@ from codistill.checkpoint.snapshot import (
     snapshot_folders,
 )
 from codistill.checkpoint.stored import StoredRun
+from codistill.storage.local import write_text
+from codistill.storage.remote import put
 from codistill.utils.errors import InputError, explain, logger
-from codistill.utils.remote import put
-from codistill.utils.storage import write_text
 
 GROWING_FILES = (RUN_RECORD, "metrics.*.jsonl", "trackers/*.json", "tensorboard/*/events.*")
 """What is uploaded again whenever it has changed."""

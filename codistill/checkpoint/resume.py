@@ -10,7 +10,7 @@ from codistill.checkpoint.search import candidates, newest_whole
 from codistill.checkpoint.snapshot import RUN_FILES, RunRecord, Snapshot, TrainState
 from codistill.distributed.startup import Share
 from codistill.models.config import BertConfig, parse_config
-from codistill.utils.copies import local_copy, named_as
+from codistill.storage.copies import local_copy, named_as
 from codistill.utils.errors import InputError
 
 OtherFormat = Callable[[Path, int | None], tuple[Snapshot, list[str]] | None]

@@ -17,9 +17,9 @@ from codistill.checkpoint.snapshot import (
     snapshot_folders,
 )
 from codistill.metrics.jsonl import metrics_files
+from codistill.storage.local import lock, numbered, write_json
 from codistill.utils.errors import InputError, logger
 from codistill.utils.files import read_json
-from codistill.utils.storage import lock, numbered, write_json
 from codistill.utils.urls import Location
 
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ from codistill.checkpoint.snapshot import (
     snapshot_folders,
 )
 from codistill.distributed.startup import Share, alone
-from codistill.utils.copies import fetch
+from codistill.storage.copies import fetch
 from codistill.utils.errors import InputError, abridged
 
 

@@ -16,10 +16,10 @@ from codistill.checkpoint.source import SOURCE_FILE
 from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.models.config import BertConfig, parse_config
 from codistill.optim.config import ScheduleConfig
+from codistill.storage.local import write_json
 from codistill.utils.errors import InputError
 from codistill.utils.files import read_json
 from codistill.utils.options import build
-from codistill.utils.storage import write_json
 
 FORMAT_VERSION = 1
 RUN_RECORD = "run.json"

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from codistill.models.fallback_config import lasting_keys
 from codistill.models.families import BertConfig
+from codistill.storage.hub import SENTENCE_FILES
+from codistill.storage.local import atomic
 from codistill.utils.errors import InputError
 from codistill.utils.files import parse_text, read_json, read_text
-from codistill.utils.hub import SENTENCE_FILES
-from codistill.utils.storage import atomic
 
 SOURCE_FILE = "source.v1.zip"
 """In a snapshot."""

@@ -12,8 +12,8 @@ from fnmatch import fnmatchcase
 
 from codistill.checkpoint.cleanup import OUR_FILES
 from codistill.checkpoint.snapshot import MARKER, UNFINISHED, Snapshot, snapshot_name, step_of
+from codistill.storage.remote import RemoteFile, copy, list_files, numbered_url, put, remove
 from codistill.utils.errors import logger
-from codistill.utils.remote import RemoteFile, copy, list_files, numbered_url, put, remove
 from codistill.utils.urls import URL, reaching
 
 FORMAT_VERSION = 1

@@ -33,8 +33,8 @@ from codistill.checkpoint.streamed import save_streamed
 from codistill.data.vocabulary import VOCABULARY_FILES, Vocabulary
 from codistill.distributed.dtensor import whole
 from codistill.metrics.jsonl import metrics_path
+from codistill.storage.local import atomic, sync
 from codistill.utils.errors import InputError
-from codistill.utils.storage import atomic, sync
 
 Part = Mapping[Kind, Mapping[str, Tensor]]
 _SKIPPED = "loss_scale.skipped_in_a_row"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codistill.cli.model_choice import ModelChoice
-from codistill.utils.copies import output_folder
+from codistill.storage.copies import output_folder
 from codistill.utils.flags import parse
 from codistill.utils.options import option
 from codistill.utils.urls import Location

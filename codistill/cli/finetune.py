@@ -11,11 +11,11 @@ from pathlib import Path
 from codistill.cli.model_choice import ModelChoice
 from codistill.distributed.environment import launched
 from codistill.eval.task_config import FinetuneConfig, TaskConfig
+from codistill.storage.local import STAGING, staged, write_json, write_text
 from codistill.utils.errors import InputError
 from codistill.utils.flags import parse
 from codistill.utils.host import exit_on_signal
 from codistill.utils.options import SEED_LIMITS, option
-from codistill.utils.storage import STAGING, staged, write_json, write_text
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,7 @@ For example, with a published model's tokenizer, or with a new one:
 from collections.abc import Sequence
 
 from codistill.cli.recipes import expand_recipe
-from codistill.data.config import PrepareConfig as Config
+from codistill.data.prepare_config import PrepareConfig as Config
 from codistill.utils.flags import parse
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from codistill.utils.copies import local_copy, named_as
+from codistill.storage.copies import local_copy, named_as
 from codistill.utils.errors import InputError
 from codistill.utils.flags import parse
 from codistill.utils.options import option

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from codistill.storage.local import write_text
 from codistill.utils.errors import InputError
 from codistill.utils.flags import parse
 from codistill.utils.options import option
-from codistill.utils.storage import write_text
 
 
 @dataclass(frozen=True)

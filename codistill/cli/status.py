@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from codistill.metrics.status import read_statuses
-from codistill.utils.bucket import Bucket
+from codistill.storage.bucket import Bucket
 from codistill.utils.errors import InputError
 from codistill.utils.flags import parse
 from codistill.utils.options import option

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from codistill.comm.formats import WeightFormat
 from codistill.comm.messages import HEADER_ROOM, UnusableError, pack, unpack
+from codistill.storage.bucket import Bucket
 from codistill.utils.background import BackgroundWorker, Notices
-from codistill.utils.bucket import Bucket
 from codistill.utils.urls import Location
 
 

@@ -16,9 +16,9 @@ from codistill.compat.tensorflow import find_prefix, read_tensorflow
 from codistill.data.tokenizer import find_vocabulary
 from codistill.data.vocabulary import Vocabulary
 from codistill.models.config import MOST_PADDING, BertConfig, read_config
-from codistill.utils.copies import named_as
+from codistill.storage.copies import named_as
+from codistill.storage.hub import locate
 from codistill.utils.errors import InputError
-from codistill.utils.hub import locate
 from codistill.utils.presets import find_preset
 from codistill.utils.urls import URL, location
 

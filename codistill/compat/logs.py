@@ -9,8 +9,8 @@ from typing import Any
 from codistill.metrics.jsonl import finite
 from codistill.metrics.sinks import MetricsSink, Row
 from codistill.optim.schedule import Schedule
+from codistill.storage.local import writing
 from codistill.utils.errors import logger
-from codistill.utils.storage import writing
 
 
 def legacy_sinks(

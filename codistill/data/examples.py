@@ -16,10 +16,10 @@ from random import Random
 import numpy as np
 from tqdm import tqdm
 
-from codistill.data.config import PrepareConfig
 from codistill.data.hdf5 import append_rows
 from codistill.data.masking import Masker
 from codistill.data.pairs import Pair, Span, make_pairs
+from codistill.data.prepare_config import PrepareConfig
 from codistill.data.rows import Rows
 from codistill.data.spool import partition, read_spool
 from codistill.data.vocabulary import Vocabulary

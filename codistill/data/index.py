@@ -14,7 +14,7 @@ from functools import cache
 from codistill.data.hdf5 import Limits
 from codistill.data.shards import Shard, Summary
 from codistill.data.streaming import File, version_of
-from codistill.utils.storage import cache_folder
+from codistill.utils.cache import cache_folder
 from codistill.utils.urls import is_url
 
 FORMAT_VERSION = 1

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from codistill.data.config import PrepareConfig
 from codistill.data.coverage import Unknown, check_coverage
 from codistill.data.examples import write_pairs
+from codistill.data.prepare_config import PrepareConfig
 from codistill.data.pretrained import PretrainedTokenizer
 from codistill.data.spool import PASSAGE_CHARACTERS, read_spool, sentence_passages, write_spool
 from codistill.data.text import find_text_files, read_paragraphs, read_sentences
@@ -17,10 +17,11 @@ from codistill.data.tokenize import passages, write_tokens
 from codistill.data.tokenizer import find_vocabulary, has_vocabulary, open_vocabulary
 from codistill.data.tokens import SUFFIX
 from codistill.data.vocabulary import VOCABULARY_FILES, Vocabulary
-from codistill.utils.copies import output_folder
+from codistill.storage.copies import output_folder
+from codistill.storage.local import staged
+from codistill.utils.cache import cache_folder
 from codistill.utils.errors import InputError, logger
 from codistill.utils.host import exit_on_signal
-from codistill.utils.storage import cache_folder, staged
 
 # Past these sizes, more text does not mean more memory.
 MAX_HELD_OUT_BYTES = 2 << 20

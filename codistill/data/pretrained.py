@@ -22,9 +22,9 @@ from tokenizers import (
 from tokenizers.trainers import BpeTrainer
 
 from codistill.data.vocabulary import SETTINGS_FILE, SPECIAL_TOKENS, Vocabulary, read_settings
+from codistill.storage.local import write_json, write_text
 from codistill.utils.errors import InputError
 from codistill.utils.files import read_json
-from codistill.utils.storage import write_json, write_text
 
 _USUAL_SPELLINGS = {
     "pad_token": "<pad>",

@@ -33,7 +33,7 @@ from codistill.data.streaming import File, RemoteShard, version_of
 from codistill.data.tokenizer import find_vocabulary, open_vocabulary
 from codistill.data.tokens import SUFFIX
 from codistill.data.vocabulary import Vocabulary
-from codistill.utils.copies import named_as
+from codistill.storage.copies import named_as
 from codistill.utils.errors import InputError
 
 _SPLIT = re.compile(r"training|(?<![a-z])test")

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from codistill.data.streaming import File, RemoteShard
 from codistill.data.tokenizer import has_vocabulary
-from codistill.utils.copies import local_copy
+from codistill.storage.copies import local_copy
+from codistill.storage.hub import TOKENIZER_FILES
+from codistill.storage.remote import whole_listing
 from codistill.utils.errors import InputError
-from codistill.utils.hub import TOKENIZER_FILES
-from codistill.utils.remote import whole_listing
 from codistill.utils.urls import URL, Location, location
 
 _WILDCARD = re.compile(r"[*?[]")

@@ -19,10 +19,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from codistill.data.config import SHARD_CACHE_GB, SHARD_CACHE_VARIABLE
+from codistill.storage.local import atomic, in_turn
+from codistill.storage.remote import RemoteFile
+from codistill.utils.cache import cache_folder
 from codistill.utils.errors import InputError, logger
 from codistill.utils.options import number
-from codistill.utils.remote import RemoteFile
-from codistill.utils.storage import atomic, cache_folder, in_turn
 from codistill.utils.urls import URL, is_url, reaching
 
 CHUNK_BYTES = 1 << 20

@@ -7,8 +7,8 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import NoReturn
 
-from codistill.data.config import LayoutName
 from codistill.data.foreign import trainer_format
+from codistill.data.prepare_config import LayoutName
 from codistill.data.records import binary_format, find_format, read_texts
 from codistill.data.sentences import ends_sentence, split_sentences
 from codistill.utils.errors import InputError, abridged, logger

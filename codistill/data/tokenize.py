@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
-from codistill.data.config import PrepareConfig
+from codistill.data.prepare_config import PrepareConfig
 from codistill.data.spool import partition, read_spool
 from codistill.data.tokens import SUFFIX, Header, write_shard
 from codistill.data.vocabulary import Vocabulary

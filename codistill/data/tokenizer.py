@@ -4,9 +4,9 @@ from pathlib import Path
 
 from codistill.data.pretrained import PretrainedTokenizer
 from codistill.data.vocabulary import SETTINGS_FILE, Vocabulary, read_settings
+from codistill.storage.hub import SLOW_TOKENIZER_FILES, locate
 from codistill.utils.errors import InputError
 from codistill.utils.files import read_json
-from codistill.utils.hub import SLOW_TOKENIZER_FILES, locate
 
 
 def has_vocabulary(folder: Path) -> bool:

@@ -13,9 +13,9 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers.trainers import WordPieceTrainer
 
+from codistill.storage.local import write_json, write_text
 from codistill.utils.errors import InputError, abridged, warn_once
 from codistill.utils.files import read_json, read_text
-from codistill.utils.storage import write_json, write_text
 
 SETTINGS_FILE = "tokenizer_config.json"
 VOCABULARY_FILES = ("vocab.txt", "tokenizer.json", SETTINGS_FILE)

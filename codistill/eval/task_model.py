@@ -21,8 +21,8 @@ from codistill.models.build import build_meta_model
 from codistill.models.config import BertConfig
 from codistill.models.dropout import dropout
 from codistill.models.fallback_config import quiet_transformers
+from codistill.storage.local import atomic, write_json
 from codistill.utils.errors import InputError
-from codistill.utils.storage import atomic, write_json
 
 _PROBLEMS = {"regression": "regression", "classification": "single_label_classification"}
 _TOKEN_ROLES = {"pad": "pad", "bos": "cls", "cls": "cls", "eos": "sep", "sep": "sep"}

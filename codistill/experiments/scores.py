@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import Any, Self
 
 from codistill.experiments.results import reading
-from codistill.utils.storage import write_json
+from codistill.storage.local import write_json
 
 FORMAT_VERSION = 1
 SCORES = "scores.json"

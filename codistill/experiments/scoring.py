@@ -25,12 +25,12 @@ from codistill.eval.task_config import FinetuneConfig
 from codistill.eval.tasks import Task
 from codistill.experiments.scores import FORMAT_VERSION, SCORES, Scores, TaskSummary, Trial
 from codistill.models.build import build_model
+from codistill.storage.local import lock, write_json
 from codistill.trainer.builders import OPTIMIZERS
 from codistill.utils.errors import InputError, logger
 from codistill.utils.files import read_json
 from codistill.utils.options import values
 from codistill.utils.seeds import derive_seed
-from codistill.utils.storage import lock, write_json
 
 Entrant = Callable[[int], SavedModel]
 """The model to start from, for a seed."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from codistill.metrics.sinks import MetricsSink, Row
-from codistill.utils.storage import write_text, writing
+from codistill.storage.local import write_text, writing
 
 FORMAT_VERSION = 1
 

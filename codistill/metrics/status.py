@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from codistill.metrics.sinks import MetricsSink, Row
+from codistill.storage.bucket import Bucket
 from codistill.utils.background import BackgroundWorker, Notices
-from codistill.utils.bucket import Bucket
 
 FORMAT_VERSION = 1
 FIGURES = "step", "last_step", "mlm_loss", "eval_mlm_loss", "tokens_per_second", "round", "time"

@@ -13,11 +13,11 @@ from codistill.comm.messages import UnusableError, from_json, to_json
 from codistill.comm.store import model_digest
 from codistill.distributed.dtensor import fill, local, part_for, whole
 from codistill.distributed.teams import Teams
+from codistill.storage.bucket import Bucket
 from codistill.sync.base import ParameterSync
 from codistill.sync.config import DiLoCoConfig
 from codistill.sync.ledger import Ledger, Record, Shared, Work
 from codistill.sync.rounds import Rounds, Turn
-from codistill.utils.bucket import Bucket
 from codistill.utils.errors import InputError, logger
 from codistill.utils.transfer import send
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from codistill.comm.compression import Compressor
 from codistill.comm.messages import HEADER_ROOM, UnusableError, from_json, pack, to_json, unpack
-from codistill.utils.bucket import Bucket
+from codistill.storage.bucket import Bucket
 
 Fault = Literal["", "late", "damaged", "non-finite", "outsized", "noise", "clipped"]
 _MOST_RECORD_BYTES = 1 << 20

@@ -17,10 +17,10 @@ from codistill.data.loader import Request, Samples
 from codistill.data.rows import Rows, concatenate
 from codistill.data.shards import Shard, Summary
 from codistill.losses import Divergence
+from codistill.storage.local import atomic, safetensors_path, write_json
 from codistill.teacher.output import StoredOutput
 from codistill.utils.errors import InputError
 from codistill.utils.files import read_json
-from codistill.utils.storage import atomic, safetensors_path, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "cache.json"

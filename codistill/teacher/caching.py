@@ -19,6 +19,7 @@ from codistill.models.base import Bert
 from codistill.models.batch import Batch, packing_order
 from codistill.models.config import limits_of
 from codistill.optim.precision import autocast, choose_precision
+from codistill.storage.local import await_file, lock
 from codistill.teacher.cache import MANIFEST, Cache
 from codistill.teacher.config import CacheConfig
 from codistill.teacher.output import StoredOutput, TeacherOutput
@@ -26,7 +27,6 @@ from codistill.teacher.source import resized_decoder
 from codistill.teacher.spec import TeacherSpec
 from codistill.teacher.stage import Stage
 from codistill.utils.errors import InputError
-from codistill.utils.storage import await_file, lock
 
 
 def fill_cache(

@@ -33,6 +33,7 @@ from codistill.optim.muon import Muon
 from codistill.optim.optimizer import Optimizer, OptimizerFactory
 from codistill.optim.precision import LossScale, autocast
 from codistill.optim.schedule import Schedule
+from codistill.storage.bucket import Bucket
 from codistill.sync.base import ParameterSync
 from codistill.sync.bucket import BucketDiLoCo
 from codistill.teacher.source import Teacher
@@ -40,7 +41,6 @@ from codistill.trainer.models import TeamModels
 from codistill.trainer.parallelize import ParallelDims, Replica
 from codistill.trainer.teacher import hidden_weight, teacher_divergence
 from codistill.trainer.train_module import Distillation, TrainModule
-from codistill.utils.bucket import Bucket
 
 
 class OptimizerKind(NamedTuple):

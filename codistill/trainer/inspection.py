@@ -9,7 +9,7 @@ from codistill.data.hdf5 import Limits
 from codistill.data.shards import find_shards, shards_vocabulary
 from codistill.data.survey import survey
 from codistill.models.config import limits_of, read_config
-from codistill.utils.copies import fetch, local_copy
+from codistill.storage.copies import fetch, local_copy
 from codistill.utils.errors import InputError
 from codistill.utils.presets import find_preset
 from codistill.utils.urls import Location

@@ -12,13 +12,13 @@ from codistill.config import TrainConfig
 from codistill.distributed.environment import launched
 from codistill.distributed.launch import launch_locally
 from codistill.distributed.teams import accelerator
+from codistill.storage.copies import local_copy, named_as
 from codistill.trainer.cost.forecast import forecast
 from codistill.trainer.describe import describe
 from codistill.trainer.memory import check_memory
 from codistill.trainer.run import run_rank
 from codistill.trainer.spec import build_run_spec
 from codistill.trainer.text import with_prepared_text
-from codistill.utils.copies import local_copy, named_as
 from codistill.utils.errors import logger
 from codistill.utils.options import replace
 

@@ -10,11 +10,11 @@ from codistill.checkpoint.stored import StoredRun
 from codistill.config import TrainConfig
 from codistill.distributed.startup import among_ranks, barrier, gather
 from codistill.distributed.watchdog import Watchdog
-from codistill.utils.copies import LISTING, download
+from codistill.storage.copies import LISTING, download
+from codistill.storage.local import await_file, lock, write_json
+from codistill.storage.remote import list_files, put
 from codistill.utils.errors import InputError, abridged
 from codistill.utils.files import read_json
-from codistill.utils.remote import list_files, put
-from codistill.utils.storage import await_file, lock, write_json
 from codistill.utils.urls import URL
 
 _JOB_FILE = ".job.v1.json"

@@ -16,6 +16,7 @@ from codistill.distributed.startup import among_ranks, barrier, gather
 from codistill.distributed.teams import split_first, split_rest
 from codistill.distributed.watchdog import Watchdog
 from codistill.metrics.trackers import TrackerSink, unsent_rows
+from codistill.storage.copies import named_as
 from codistill.trainer.dataloader import build_teacher_dataloader
 from codistill.trainer.describe import describe
 from codistill.trainer.loop import Trainer
@@ -24,7 +25,6 @@ from codistill.trainer.output import build_output
 from codistill.trainer.spec import RunSpec, build_run_spec, reached_target
 from codistill.trainer.teacher import build_teacher_rank
 from codistill.trainer.text import export_once, prepare_on_first_rank, set_export_aside
-from codistill.utils.copies import named_as
 from codistill.utils.errors import InputError, abridged
 
 # The watchdog should time out first: its message says what every rank was waiting for.

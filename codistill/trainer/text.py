@@ -12,16 +12,16 @@ from codistill.checkpoint.resume import committed
 from codistill.checkpoint.search import candidates
 from codistill.compat.loading import LegacyHints
 from codistill.config import TrainConfig
-from codistill.data.config import PrepareConfig
 from codistill.data.prepare import prepare
+from codistill.data.prepare_config import PrepareConfig
 from codistill.data.text import find_text_files
 from codistill.data.tokenizer import find_vocabulary, open_vocabulary
 from codistill.data.vocabulary import Vocabulary
 from codistill.distributed.watchdog import Watchdog
-from codistill.utils.copies import holds, move_aside, output_folder
+from codistill.storage.copies import holds, move_aside, output_folder
+from codistill.storage.local import await_file, write_text
 from codistill.utils.errors import InputError
 from codistill.utils.options import replace
-from codistill.utils.storage import await_file, write_text
 
 _SHARDS, _EXPORT, _WHOLE = "shards", "model", ".prepared"
 _USUAL_LENGTH = 512
@@ -56,6 +56,7 @@ def with_prepared_text(config: TrainConfig, elsewhere: Path | None = None) -> Tr
                 max_seq_length=_USUAL_LENGTH,
                 text_key=data.text_key,
                 encoding=data.encoding,
+                encoding_errors=data.encoding_errors,
             )
             print(f"{folder}: {prepare(how, vocabulary, files)}", flush=True)
             write_text(folder / _WHOLE, "")

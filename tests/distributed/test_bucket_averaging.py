@@ -15,8 +15,8 @@ from harness import assert_identical, rows, snapshot, until, weights
 from s3 import S3Server
 from safetensors.numpy import load
 
+from codistill.storage.bucket import Bucket
 from codistill.sync.ledger import Update
-from codistill.utils.bucket import Bucket
 from codistill.utils.urls import location
 
 OUTER = {"diloco_steps": 6, "diloco_lr": 0.9, "diloco_momentum": 0.4, "diloco_deadline": 20}

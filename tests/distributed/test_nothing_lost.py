@@ -17,7 +17,7 @@ from harness import Ranks, flags, rows, snapshot, until
 
 from codistill.cli import main
 from codistill.data.examples import ShardMaker
-from codistill.utils import storage
+from codistill.storage import local as storage
 
 
 def contents(folder):

@@ -12,7 +12,7 @@ from samples import assert_near, padded_rows
 from codistill.checkpoint.loading import open_model
 from codistill.cli import main
 from codistill.models.batch import Batch
-from codistill.utils.hub import locate
+from codistill.storage.hub import locate
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

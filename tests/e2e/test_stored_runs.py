@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 
 import codistill
 from codistill.checkpoint import mirror
-from codistill.utils.storage import cache_folder
+from codistill.utils.cache import cache_folder
 
 TEAMS = {"online_distillation": "weights", "burnin_steps": 2, "distillation_steps": 2}
 

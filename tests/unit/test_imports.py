@@ -11,7 +11,7 @@ import codistill
 
 LAYERS = """
     __main__ api cli experiments trainer config eval compat checkpoint teacher distill sync comm
-    metrics optim models data losses distributed utils
+    metrics optim models data losses distributed storage utils
 """.split()  # noqa: SIM905
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -8,9 +8,9 @@ import torch
 
 from codistill.comm.compression import Compressor
 from codistill.comm.messages import UnusableError, from_json, pack, to_json
+from codistill.storage.bucket import Bucket
 from codistill.sync.ledger import Ledger, Member, Record, Shared, Update, Work
 from codistill.sync.screening import screen
-from codistill.utils.bucket import Bucket
 
 COUNT = 20_000
 RECORD = Record("run", "", "model", "start", 3, 30, [Member(0, 1, 2, 3, 1.0)], 1.0, 0.5)

@@ -16,8 +16,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from codistill.utils.cache import cache_folder
 from codistill.utils.errors import warn_once
-from codistill.utils.storage import cache_folder
 
 _SOURCES = Path(__file__).parent
 _FLAGS = "-std=c++17 -O3 -march=native -ffp-contract=fast -fno-math-errno -fopenmp -shared -fPIC"

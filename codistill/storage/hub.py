@@ -4,7 +4,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from codistill.utils.copies import download, fetch
+from codistill.storage.copies import download, fetch
 from codistill.utils.errors import InputError
 from codistill.utils.urls import URL, location
 

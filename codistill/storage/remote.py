@@ -7,8 +7,8 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from codistill.storage.local import STAGING, sync
 from codistill.utils.errors import InputError
-from codistill.utils.storage import STAGING, sync
 from codistill.utils.urls import URL, reaching
 
 

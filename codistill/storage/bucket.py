@@ -5,8 +5,8 @@ import uuid
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from codistill.utils.remote import make_parent, put
-from codistill.utils.storage import atomic
+from codistill.storage.local import atomic
+from codistill.storage.remote import make_parent, put
 from codistill.utils.urls import URL, Location, open_url, reaching
 
 

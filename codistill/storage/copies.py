@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from codistill.storage.local import STAGING, in_turn, numbered, write_json
+from codistill.storage.remote import copy, get, list_files, numbered_url, put, remove, whole_listing
+from codistill.utils.cache import cache_folder
 from codistill.utils.errors import InputError
 from codistill.utils.files import read_json
-from codistill.utils.remote import copy, get, list_files, numbered_url, put, remove, whole_listing
-from codistill.utils.storage import STAGING, cache_folder, in_turn, numbered, write_json
 from codistill.utils.urls import URL, Location
 
 LISTING = ".listing.v1.json"

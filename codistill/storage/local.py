@@ -19,12 +19,6 @@ from codistill.utils.errors import InputError, logger
 SETTLE_SECONDS = 5
 """How long a network file system may take to show a new file, or to free a dead job's lock."""
 STAGING = ".codistill-partial"
-CACHE_VARIABLE = "CODISTILL_CACHE"
-
-
-def cache_folder() -> Path:
-    general = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get(CACHE_VARIABLE) or Path(general, "codistill"))
 
 
 def numbered(path: Path) -> Path:

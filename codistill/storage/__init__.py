@@ -1,0 +1,1 @@
+"""Writing, copying and removing files, in folders and at URLs."""
