@@ -28,6 +28,8 @@ MAX_HELD_OUT_BYTES = 2 << 20
 MAX_VOCABULARY_BYTES = 128 << 20
 COVERAGE_BYTES = 128 << 10
 
+MAX_DEFAULT_VOCAB_SIZE = 32768
+
 
 class Prepared(NamedTuple):
     vocab_size: int
@@ -46,11 +48,15 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    config: PrepareConfig, given: Vocabulary | None = None, files: list[Path] | None = None
+    config: PrepareConfig,
+    given: Vocabulary | None = None,
+    files: list[Path] | None = None,
+    max_vocab_size: int = MAX_DEFAULT_VOCAB_SIZE,
 ) -> Prepared:
     """Work in a scratch folder, and move the results into place only when all are made.
 
     A caller that has opened the tokenizer, or listed the text's `files`, may pass them.
+    `max_vocab_size` limits the size that is chosen when the config has no `vocab_size`.
     """
     source = config.tokenizer or config.vocab_file
     given = given or (open_vocabulary(source, config.do_lower_case) if source else None)
@@ -72,7 +78,7 @@ def prepare(
                 f"documents, or one of over {PASSAGE_CHARACTERS:,} characters"
             )
         test, training = _hold_out(index, config.test_fraction, least=1 + pairs)
-        vocabulary = given or _train_vocabulary(spool, training, config)
+        vocabulary = given or _train_vocabulary(spool, training, config, max_vocab_size)
         sample = read_spool(spool, _first(training, COVERAGE_BYTES))
         unknown = check_coverage(vocabulary, [passage.text for passage in sample])
         write = write_pairs if pairs else write_tokens
@@ -128,8 +134,20 @@ def _first(entries: np.ndarray, size: int) -> np.ndarray:
     return entries[: np.searchsorted(entries["size"].cumsum(), size) + 1]
 
 
-def _train_vocabulary(spool: Path, training: np.ndarray, config: PrepareConfig) -> Vocabulary:
-    assert config.vocab_size is not None
+def default_vocab_size(text_bytes: int) -> int:
+    """The size doubles with each eightfold of text: 2,048 at 256 kB, and 32,768 at 1 GB.
+
+    Longer pieces make rows hold more text, but a model learns a piece only if it sees it often.
+    """
+    size = 512
+    while size < MAX_DEFAULT_VOCAB_SIZE and text_bytes >= (2 * size // 32) ** 3:
+        size *= 2
+    return size
+
+
+def _train_vocabulary(
+    spool: Path, training: np.ndarray, config: PrepareConfig, max_size: int
+) -> Vocabulary:
     sample = _first(training, MAX_VOCABULARY_BYTES)
 
     def texts() -> Iterator[str]:
@@ -137,13 +155,22 @@ def _train_vocabulary(spool: Path, training: np.ndarray, config: PrepareConfig) 
         for passage in tqdm(passages, "vocabulary", len(sample), leave=False, disable=None):
             yield passage.text
 
+    size = config.vocab_size
+    if size is None:
+        size = default_vocab_size(int(training["size"].sum()))
+        if config.tokenizer_type == "wordpiece":
+            # A character that is left out becomes [UNK], and Chinese has thousands. Each takes up
+            # to two pieces, and the alphabet may fill two thirds of a vocabulary.
+            characters: set[str] = set()
+            for text in texts():
+                characters.update(text)
+            size = max(size, 3 * len(characters))
+        size = min(size, max_size, MAX_DEFAULT_VOCAB_SIZE)
     vocabulary: Vocabulary
     if config.tokenizer_type == "bpe":
-        vocabulary = PretrainedTokenizer.train(texts, config.vocab_size, bool(config.do_lower_case))
+        vocabulary = PretrainedTokenizer.train(texts, size, bool(config.do_lower_case))
     else:
-        vocabulary = Vocabulary.train(texts, config.vocab_size, config.do_lower_case is not False)
-    if len(vocabulary) < config.vocab_size:
-        logger.warning(
-            f"the text has only {len(vocabulary)} pieces, not --vocab_size {config.vocab_size}"
-        )
+        vocabulary = Vocabulary.train(texts, size, config.do_lower_case is not False)
+    if config.vocab_size and len(vocabulary) < size:
+        logger.warning(f"the text has only {len(vocabulary)} pieces, not --vocab_size {size}")
     return vocabulary

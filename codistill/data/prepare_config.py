@@ -25,7 +25,12 @@ class PrepareConfig:
     )
     output_dir: Location = option("where to write the tokenizer and the shards")
     recipe: Path | None = option("a TOML file, or a preset, with flags under [prepare]", None)
-    vocab_size: int | None = option("train a vocabulary of this size", None, least=32, most=1 << 22)
+    vocab_size: int | None = option(
+        "train a vocabulary of this size (default: one that suits the amount of text)",
+        None,
+        least=32,
+        most=1 << 22,
+    )
     tokenizer_type: Literal["wordpiece", "bpe"] = option("the kind to train", "wordpiece")
     tokenizer: str | None = option(f"train none, but use {TOKENIZER_HELP}", None)
     vocab_file: Path | None = option(
@@ -63,10 +68,6 @@ class PrepareConfig:
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
-        if not (self.vocab_size or self.vocab_file or self.tokenizer):
-            raise InputError(
-                "give either --vocab_size, to train a vocabulary, or --vocab_file or --tokenizer"
-            )
 
     @property
     def predictions_per_seq(self) -> int:

@@ -1,4 +1,6 @@
+import gzip
 import json
+import random
 import subprocess
 import sys
 from array import array
@@ -13,9 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from codistill.data import examples, words
+from codistill.data import prepare as preparing
 from codistill.data.hdf5 import Limits
+from codistill.data.prepare_config import PrepareConfig
 from codistill.data.rows import concatenate
 from codistill.data.shards import Reader, find_shards
+from codistill.data.tokenizer import open_vocabulary
 from codistill.data.vocabulary import SPECIAL_TOKENS, Vocabulary
 
 PAD, UNK, CLS, SEP, MASK = range(5)
@@ -127,6 +132,35 @@ def test_one_seed_gives_the_same_files_on_any_number_of_cores(tmp_path, monkeypa
     assert files("d", seed=1)["corpus_training_0.hdf5"] != first["corpus_training_0.hdf5"]
 
 
+def test_the_default_vocabulary_grows_with_the_text():
+    sizes = {100: 512, 300_000: 2048, 63_000_000: 8192, 2 * 10**9: 32768, 10**13: 32768}
+    assert {size: preparing.default_vocab_size(size) for size in sizes} == sizes
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe"])
+def test_with_no_size_the_vocabulary_suits_the_decompressed_text(tmp_path, kind):
+    rng = random.Random(0)
+    lines = [" ".join("".join(rng.choices("abcdefgh", k=5)) for _ in range(9)) for _ in range(6000)]
+    (plain := tmp_path / "a.txt").write_text("\n".join(lines))
+    (packed := tmp_path / "a.gz").write_bytes(gzip.compress(plain.read_bytes()))
+    how = {"tokenizer_type": kind, "shard_format": "tokens"}
+    first, second = (
+        open_vocabulary(prepare(text, output_dir=tmp_path / text.suffix[1:], **how))
+        for text in (plain, packed)
+    )
+    assert len(first) == 2048 and first.tokens == second.tokens
+    config = PrepareConfig(text=(plain,), output_dir=tmp_path / "small", **how)
+    assert preparing.prepare(config, max_vocab_size=600).vocab_size == 600
+
+
+def test_the_default_vocabulary_holds_a_large_alphabet(tmp_path):
+    rng, letters = random.Random(0), [chr(0x4E00 + n) for n in range(1500)]
+    text = tmp_path / "text.txt"
+    text.write_text("\n".join("".join(rng.choices(letters, k=30)) for _ in range(1000)), "utf-8")
+    out = prepare(text, output_dir=tmp_path / "out", shard_format="tokens")
+    assert set(letters) <= set(open_vocabulary(out).tokens)
+
+
 def test_repeated_text_is_not_held_out(tmp_path):
     text, vocab = counting_text(tmp_path, 100, 10)
     originals = [document.split("\n") for document in text.read_text().strip().split("\n\n")]
@@ -187,7 +221,6 @@ def test_existing_shards_and_bad_vocabularies_are_refused(tmp_path, assets, refu
         "prepare", text, "--output_dir", assets / "phase1", "--vocab_size=99"
     )
     command = "prepare", text, "--output_dir", tmp_path / "out"
-    assert "--vocab_size" in refused(*command)
     vocab.write_text("[PAD]\n[UNK]\nword\n")
     assert "lacks [CLS], [SEP], [MASK]" in refused(*command, "--vocab_file", vocab)
     vocab.write_text("\n".join([*SPECIAL_TOKENS.values(), "", "word"]))
