@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -21,7 +21,7 @@ from codistill.utils.errors import InputError
 from codistill.utils.files import read_json
 from codistill.utils.options import build
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_RECORD = "run.json"
 MARKER = "snapshot.json"
 UNFINISHED = ".unfinished"
@@ -63,6 +63,14 @@ class TrainState:
         return self.step - self.phase_start
 
 
+class Losses(NamedTuple):
+    """One team's share of the fields of `Snapshot` that have these names."""
+
+    eval_loss: float | None = None
+    eval_rows: int | None = None
+    batch_loss: float | None = None
+
+
 class RunRecord(NamedTuple):
     settings: dict[str, Any]
     """What decides the run's course: some of the options, and the models, data and teacher."""
@@ -78,6 +86,13 @@ class Snapshot:
     options: dict[str, Any]
     files: dict[str, dict[str, Any]]
     """Each file's size and checksum."""
+    _: KW_ONLY
+    eval_losses: list[float | None] = field(default_factory=list)
+    """Each team's held-out loss, if it was evaluated at this step."""
+    eval_rows: int | None = None
+    """A checksum of the held-out rows. Only losses on the same rows can be compared."""
+    batch_losses: list[float | None] = field(default_factory=list)
+    """Each team's loss on its last batch, after the update. It shows a divergence at once."""
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -95,7 +110,9 @@ class Snapshot:
         if marker.pop("sha256", None) != _digest(marker):
             raise DamagedSnapshotError(f"{folder} is damaged: {MARKER} fails its checksum")
         position = TrainState(**marker["position"])
-        return cls(folder, position, marker["settings"], marker["options"], marker["files"])
+        losses = {k: marker[k] for k in ("eval_losses", "eval_rows", "batch_losses") if k in marker}
+        stored = marker["settings"], marker["options"], marker["files"]
+        return cls(folder, position, *stored, **losses)
 
     def commit(self) -> None:
         marker = {"format": FORMAT_VERSION} | dataclasses.asdict(self)

@@ -21,6 +21,7 @@ from codistill.checkpoint.snapshot import (
     MARKER,
     UNFINISHED,
     Kind,
+    Losses,
     RunRecord,
     Snapshot,
     TrainState,
@@ -70,12 +71,13 @@ class SnapshotWriter:
         self._thread = ThreadPoolExecutor(1, "snapshot")
         self._pending: Future[None] | None = None
 
-    def save(self, state: TrainState, part: Part) -> None:
+    def save(self, state: TrainState, part: Part, losses: Losses) -> None:
         """Copy `part` to host memory, or stream it, and return. Any earlier write ends first."""
         self.wait()
         if self.streams:
             self._stream(state, part)
-            self._pending = self._thread.submit(self._hand_in, state, int(part["state"][_SKIPPED]))
+            skipped = int(part["state"][_SKIPPED])
+            self._pending = self._thread.submit(self._hand_in, state, skipped, losses)
             return
         copy = {
             kind: {name: self._to_host(kind, name, tensor) for name, tensor in tensors.items()}
@@ -83,7 +85,7 @@ class SnapshotWriter:
         }
         if not all(tensor.is_cpu for tensor in part["model"].values()):
             torch.accelerator.synchronize()
-        self._pending = self._thread.submit(self._write, state, copy)
+        self._pending = self._thread.submit(self._write, state, copy, losses)
 
     def wait(self) -> None:
         if self._pending:
@@ -106,14 +108,14 @@ class SnapshotWriter:
             )
         return self._buffers[kind, name].copy_(tensor, non_blocking=True)
 
-    def _write(self, state: TrainState, part: Part) -> None:
+    def _write(self, state: TrainState, part: Part, losses: Losses) -> None:
         for name, tensor in part["model"].items():
             self._check_finite(state, name, tensor)
         with self._writing(state) as paths:
             for kind, path in paths.items():
                 with atomic(path) as scratch:
                     save_file(dict(part[kind]), scratch)
-        self._hand_in(state, int(part["state"][_SKIPPED]))
+        self._hand_in(state, int(part["state"][_SKIPPED]), losses)
 
     def _stream(self, state: TrainState, part: Part) -> None:
         def joined(kind: Kind, name: str) -> Tensor:
@@ -152,21 +154,21 @@ class SnapshotWriter:
                 "make room or mend the folder, then run the same command again"
             ) from error
 
-    def _hand_in(self, state: TrainState, skipped: int) -> None:
+    def _hand_in(self, state: TrainState, skipped: int, losses: Losses) -> None:
         """Leave the receipt for the team's files, and commit the snapshot if it is the last."""
         with self._writing(state) as paths:
             with suppress(OSError):  # Whatever has become of the metrics, the snapshot counts.
                 sync(metrics_path(self.run, self.job_teams[self.team]))
             files = {path.name: describe_file(path) for path in paths.values()}
             key = f"snapshot/{state.step}"
-            self.store.set(f"{key}/{self.team}", json.dumps((files, skipped)))
+            self.store.set(f"{key}/{self.team}", json.dumps((files, skipped, losses)))
             if self.store.add(key, 1) == len(self.job_teams):
                 self._commit(snapshot_folder(self.run, state.step), state, key)
 
     def _commit(self, folder: Path, state: TrainState, key: str) -> None:
         teams = range(len(self.job_teams))
         receipts = [json.loads(self.store.get(f"{key}/{team}")) for team in teams]
-        files = {name: about for own, _ in receipts for name, about in own.items()}
+        files = {name: about for own, _, _ in receipts for name, about in own.items()}
         if vocabulary := self.vocabulary:
             vocabulary.write(folder)
             written = (name for name in VOCABULARY_FILES if (folder / name).exists())
@@ -175,8 +177,18 @@ class SnapshotWriter:
             self.source_files.write(folder)
             files[SOURCE_FILE] = describe_file(folder / SOURCE_FILE)
         sync(folder.parent)
-        (snapshot := Snapshot(folder, state, *self.record, files)).commit()
-        last_finite_step = state.step - max(skipped for _, skipped in receipts)
+        losses = [Losses(*own) for _, _, own in receipts]
+        snapshot = Snapshot(
+            folder,
+            state,
+            *self.record,
+            files,
+            eval_losses=[each.eval_loss for each in losses],
+            eval_rows=losses[0].eval_rows,
+            batch_losses=[each.batch_loss for each in losses],
+        )
+        snapshot.commit()
+        last_finite_step = state.step - max(skipped for _, skipped, _ in receipts)
         if self.mirrored:  # Only the mirror knows which have been uploaded.
             announce(self.store, snapshot, last_finite_step)
         else:

@@ -1,8 +1,10 @@
 """Loss and accuracy on held-out rows."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -38,6 +40,16 @@ def combined(sources: Sequence[HeldOut], results: Sequence[dict[str, float]]) ->
     each, total = list(zip(sources, results, strict=True)), sum(s.share for s in sources)
     means = {key: sum(s.share * own[key] for s, own in each) / total for key in results[0]}
     return means | {f"eval_mlm_loss/{s.name}": own["eval_mlm_loss"] for s, own in each}
+
+
+def checksum(sources: Sequence[HeldOut]) -> int:
+    """Of the rows and their masks, however they are batched."""
+    tokens = labels = 0
+    for rows in (rows for source in sources for rows in source.batches):
+        used = np.arange(rows.input_ids.shape[1]) < rows.lengths[:, None]
+        tokens = zlib.crc32(rows.input_ids[used].astype(np.int64), tokens)
+        labels = zlib.crc32(rows.labels[used].astype(np.int64), labels)
+    return tokens << 32 | labels
 
 
 def evaluation_shards(source: str, vocabulary: Vocabulary | None, owner: str) -> list[Shard]:

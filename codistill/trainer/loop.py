@@ -1,19 +1,22 @@
 """The training loop, on one rank."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
 import torch
+import torch.distributed as dist
 
 from codistill import Teams
-from codistill.checkpoint.snapshot import TrainState
+from codistill.checkpoint.snapshot import Losses, TrainState
 from codistill.checkpoint.writer import Part, SnapshotWriter, lend_shards
 from codistill.data.rows import Rows
 from codistill.distributed.watchdog import Watchdog
-from codistill.eval.held_out import combined, evaluate
+from codistill.eval.held_out import checksum, combined, evaluate
 from codistill.metrics.meter import Meter
 from codistill.metrics.sinks import MetricsSink
+from codistill.models.batch import Batch
 from codistill.trainer.builders import build_schedule, build_sinks, build_train_module
 from codistill.trainer.dataloader import build_dataloader
 from codistill.trainer.parallelize import ParallelDims
@@ -34,6 +37,10 @@ class Trainer(ExitStack):
         self.team = config.job_teams[teams.team]
         self.state = spec.resume.state
         self.saved_step = self.previous_step = self.state.step
+        self.last_batch: Batch | None = None
+        self.losses = Losses()
+        """Those of the weights as they are now."""
+        self.lowest_eval_loss = math.inf
         self.schedule = build_schedule(config)
         layout = config.parallel.fsdp, config.runtime.compile, config.parallel.layer_shards
         self.dims = ParallelDims(teams, device, *layout)
@@ -68,10 +75,11 @@ class Trainer(ExitStack):
             if self._due(config.metrics.log_freq):
                 self._record(self.meter.row() | self._team_report() | {"learning_rate": lr})
             marked = config.legacy.evaluation_due(self.state.samples, config.data.train_batch_size)
+            wanted = self._due(checkpoint.every, checkpoint.first_checkpoint_step)
             if held_out and (self._due(config.eval.eval_steps) or marked):
                 self._evaluate()
-            cools = self.state.phase_step == self.schedule.cooldown_start
-            if cools or self._due(checkpoint.every, checkpoint.first_checkpoint_step):
+                wanted |= self._improved() and self.state.step >= checkpoint.first_checkpoint_step
+            if wanted or self.state.phase_step == self.schedule.cooldown_start:
                 with self.timers("snapshot"):
                     self._save()
         self._save()
@@ -109,6 +117,7 @@ class Trainer(ExitStack):
             torch.get_device_module(self.device).manual_seed(seed)
         self.meter.add(self.train_module.step(batch, lr))
         self.state = state.advanced(self.config.data.train_batch_size)
+        self.last_batch, self.losses = batch.micro_batches[-1], Losses()
         for sink in self.sinks:
             sink.tick()
         if self.writer:
@@ -145,8 +154,19 @@ class Trainer(ExitStack):
         ):
             results = combined(sources, [self._evaluate_on(each.batches) for each in sources])
         self._record(results)
+        if math.isfinite(loss := results["eval_mlm_loss"]) and self.spec.trains_mlm_head:
+            self.losses = Losses(loss, checksum(sources))
         if self.config.eval.reaches_target(results) and self.state.step < self.spec.stop_step:
             self.watchdog.stop_here()
+
+    def _improved(self) -> bool:
+        """Whether any team's evaluation at this step was its best in this job."""
+        loss = math.inf if self.losses.eval_loss is None else self.losses.eval_loss
+        improved = torch.tensor(int(loss < self.lowest_eval_loss))
+        self.lowest_eval_loss = min(loss, self.lowest_eval_loss)
+        if self.teams.num_teams > 1:
+            dist.all_reduce(improved, group=self.teams.peer_group)
+        return bool(improved)
 
     def _evaluate_on(self, batches: list[Rows]) -> dict[str, float]:
         teams, dims = self.teams, self.dims
@@ -176,6 +196,10 @@ class Trainer(ExitStack):
         wanted = self.state.step > self.saved_step and not self.config.checkpoint.skip_checkpoint
         if wanted and (self.writer or self.dims.sharded):
             self.watchdog.waiting_for("the disk to take the previous snapshot")
+            if self.last_batch and self.spec.trains_mlm_head:
+                with torch.compiler.set_stance("force_eager"):
+                    loss = self.train_module.loss_on(self.last_batch)
+                self.losses = self.losses._replace(batch_loss=loss)
             state = {
                 f"{prefix}.{key}": value
                 for prefix, each in self.stateful.items()
@@ -183,7 +207,7 @@ class Trainer(ExitStack):
             }
             part: Part = {"model": self.train_module.saved_weights, "state": state}
             if self.writer:
-                self.writer.save(self.state, part)
+                self.writer.save(self.state, part, self.losses)
             else:
                 lend_shards(part)
         self.saved_step = self.state.step

@@ -68,6 +68,11 @@ class RunSpec:
         return self.last_step if early < 0 else min(self.last_step, start + early)
 
     @property
+    def trains_mlm_head(self) -> bool:
+        """If not, as when only hidden states are distilled, its loss says nothing of the model."""
+        return bool(self.config.teacher.task_weight or (self.teacher and self.teacher.heads))
+
+    @property
     def settings(self) -> dict:
         """What decides the run's course."""
         inputs = {"data": self.data.setting, "teacher": self.teacher and self.teacher.setting}

@@ -30,6 +30,7 @@ from codistill.utils.transfer import send
 
 # A loss is a mean over masked tokens, sequences or all tokens. The first two are the heads' rows.
 _MASKED_TOKENS, _SEQUENCES, _ALL_TOKENS = range(3)
+_RUINED = 1e30  # Stands for a loss of NaN, which JSON cannot hold.
 
 
 class StepBatch(NamedTuple):
@@ -152,6 +153,18 @@ class TrainModule:
         if self.teams.team_size > 1:
             dist.all_reduce(values, group=self.teams.team_group)
         return values
+
+    @torch.no_grad()
+    def loss_on(self, batch: Batch) -> float:
+        """The masked-LM loss of the weights that are being trained, with no dropout."""
+        self.model.eval()
+        with autocast(self.device, self.precision):
+            logits = self.model(batch)["mlm"]
+        labels = shard_of(logits).all_rows(batch.labels["mlm"])
+        total = head_loss(logits, [Term.of_labels(labels, 1.0)], 1.0).sums[0]
+        self.model.train()
+        self.replica.reshard()
+        return float(total.nan_to_num(_RUINED)) / max(1, len(labels))
 
     @property
     def stateful(self) -> dict[str, Any]:
