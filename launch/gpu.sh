@@ -11,7 +11,7 @@ cd "$(dirname "$0")/.." || exit
 out=${OUT:-runs/gpu}
 mkdir -p "$out"
 export PYTHONUNBUFFERED=1 PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
-needed="chardet, h5py, hypothesis, psutil, safetensors, torch, transformers, xdist, xopen"
+needed="h5py, hypothesis, psutil, safetensors, torch, transformers, xdist, xopen"
 # shellcheck source=launch/setup.sh
 python -c "import $needed" 2>/dev/null || . launch/setup.sh dev
 python -c '

@@ -21,6 +21,7 @@ from codistill.storage.copies import output_folder
 from codistill.storage.local import staged
 from codistill.utils.cache import cache_folder
 from codistill.utils.errors import InputError, logger
+from codistill.utils.files import Encoding
 from codistill.utils.host import exit_on_signal
 
 # Past these sizes, more text does not mean more memory.
@@ -66,7 +67,7 @@ def prepare(
     wordpiece = given.is_wordpiece if given else config.tokenizer_type == "wordpiece"
     pairs = config.shard_format == "pairs" if config.shard_format else wordpiece
     local = config.output_dir if isinstance(config.output_dir, Path) else cache_folder()
-    files = files or find_text_files(config.text, exclude=local)
+    files = files or find_text_files(config.text, local, config.encoding)
     with exit_on_signal(), output_folder(config.output_dir) as output, staged(output) as scratch:
         _check_unused(output, given)
         spool = scratch / ".passages"
@@ -105,7 +106,8 @@ def _check_unused(output: Path, given: Vocabulary | None) -> None:
 def _read(
     files: list[Path], config: PrepareConfig, reader: Callable[..., Iterator[str | None]]
 ) -> Iterator[str | None]:
-    how = config.text_layout, config.text_key, config.encoding
+    encoding = Encoding(config.encoding, config.encoding_errors)
+    how = config.text_layout, config.text_key, encoding
     with tqdm(desc="reading", unit="B", unit_scale=True, disable=None) as progress:
         for file in files:
             empty = True

@@ -14,6 +14,7 @@ from codistill.data.delimited import read_delimited, starts_with_header
 from codistill.utils.errors import InputError
 from codistill.utils.files import (
     MAX_LINE_CHARACTERS,
+    Encoding,
     InputFile,
     content_suffix,
     open_input,
@@ -43,7 +44,7 @@ class Format(NamedTuple):
 
 
 def read_records(
-    path: Path, encoding: str | None = None, columns: Columns = None
+    path: Path, encoding: Encoding | None = None, columns: Columns = None
 ) -> Iterator[dict[str, Any]]:
     """Stream the records of a Parquet, Arrow, JSON, JSON Lines, CSV or TSV file.
 
@@ -226,3 +227,4 @@ FORMATS = {
     "JSON": Format(_read_json, "line", (".json", ".jsonl", ".ndjson"), resembles=_resembles_json),
     "CSV": Format(read_delimited, "line", (".csv", ".tsv"), resembles=starts_with_header),
 }
+TABLE_SUFFIXES = tuple(suffix for each in FORMATS.values() for suffix in each.suffixes)

@@ -9,10 +9,18 @@ from typing import NoReturn
 
 from codistill.data.foreign import trainer_format
 from codistill.data.prepare_config import LayoutName
-from codistill.data.records import binary_format, find_format, read_texts
+from codistill.data.records import TABLE_SUFFIXES, binary_format, find_format, read_texts
 from codistill.data.sentences import ends_sentence, split_sentences
 from codistill.utils.errors import InputError, abridged, logger
-from codistill.utils.files import InputFile, is_text, open_input, read_head, read_json
+from codistill.utils.files import (
+    Encoding,
+    InputFile,
+    content_suffix,
+    is_binary,
+    open_input,
+    read_head,
+    read_json,
+)
 
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARACTERS = 1 << 20
@@ -25,7 +33,9 @@ _NOT_CORPUS = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
 _DATASETS_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
-def find_text_files(paths: Sequence[Path], exclude: Path) -> list[Path]:
+def find_text_files(
+    paths: Sequence[Path], exclude: Path, encoding: str | None = None
+) -> list[Path]:
     """The named files, and the text and tables in the named folders apart from `exclude`."""
     files: dict[Path, Path] = {}
     for path in paths:
@@ -33,7 +43,8 @@ def find_text_files(paths: Sequence[Path], exclude: Path) -> list[Path]:
             if Path(f"{path}.idx").exists():  # Megatron's own flags take this prefix.
                 _refuse(path, "Megatron indexed")
             raise InputError(f"{path} does not exist")
-        for file in _folder_texts(path, exclude.resolve()) if path.is_dir() else [path]:
+        found = _folder_texts(path, exclude, Encoding(encoding)) if path.is_dir() else [path]
+        for file in found:
             if not _beside_dataset(file):
                 files.setdefault(file.resolve(), file)
     if paths and not files:
@@ -41,15 +52,14 @@ def find_text_files(paths: Sequence[Path], exclude: Path) -> list[Path]:
     return list(files.values())
 
 
-def _folder_texts(folder: Path, exclude: Path) -> list[Path]:
+def _folder_texts(folder: Path, exclude: Path, encoding: Encoding) -> list[Path]:
     texts: list[Path] = []
     skipped: dict[Path, str | None] = {}
-    for file in sorted(folder.rglob("*")):
-        hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-        ours = file.resolve().is_relative_to(exclude) and not folder.resolve().is_relative_to(
-            exclude
-        )
-        if hidden or ours or not file.is_file():
+    # A link back to a folder above would bring in everything that lies beside the text.
+    unwanted = {exclude.resolve(), *folder.resolve().parents}
+    for file in _walk(folder, unwanted):
+        if not file.is_file():
+            skipped[file] = None if file.exists() else "a broken link"
             continue
         if (
             file.name == "dataset_dict.json"
@@ -67,9 +77,10 @@ def _folder_texts(folder: Path, exclude: Path) -> list[Path]:
             continue
         head = read_head(file)
         kind = trainer_format(file, head)
+        named = content_suffix(file) in (".txt", *TABLE_SUFFIXES)
         if kind or _NOT_CORPUS.fullmatch(file.name):
             skipped[file] = kind
-        elif binary_format(file, head) or is_text(head):
+        elif named or binary_format(file, head) or not is_binary(head, encoding):
             texts.append(file)
         else:
             skipped[file] = None
@@ -81,6 +92,18 @@ def _folder_texts(folder: Path, exclude: Path) -> list[Path]:
     if not texts:
         raise InputError(f"{folder} holds no text files")
     return texts
+
+
+def _walk(folder: Path, unwanted: set[Path]) -> Iterator[Path]:
+    """The files that are not hidden. Links are followed, and no folder is entered twice."""
+    unwanted.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in unwanted:
+            yield from _walk(path, unwanted)
 
 
 def _saved_shards(folder: Path) -> list[Path] | None:
@@ -105,7 +128,7 @@ def _refuse(path: Path, kind: str) -> NoReturn:
 
 
 @contextmanager
-def _open(path: Path, encoding: str | None) -> Iterator[InputFile]:
+def _open(path: Path, encoding: Encoding | None) -> Iterator[InputFile]:
     with open_input(path, encoding) as file:
         if kind := trainer_format(path, file.head):
             _refuse(path, kind)
@@ -115,7 +138,7 @@ def _open(path: Path, encoding: str | None) -> Iterator[InputFile]:
 
 
 def read_paragraphs(
-    path: Path, layout: LayoutName, text_key: str, encoding: str | None = None
+    path: Path, layout: LayoutName, text_key: str, encoding: Encoding | None = None
 ) -> Iterator[str | None]:
     """Stream a file's paragraphs, or its records whole, with one None after each document."""
     with _open(path, encoding) as file:
@@ -138,7 +161,7 @@ def read_paragraphs(
 
 
 def read_sentences(
-    path: Path, layout: LayoutName, text_key: str, encoding: str | None = None
+    path: Path, layout: LayoutName, text_key: str, encoding: Encoding | None = None
 ) -> Iterator[str | None]:
     """Stream a file's sentences, with None wherever a document ends."""
     with _open(path, encoding) as file:

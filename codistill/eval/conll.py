@@ -9,7 +9,7 @@ from pathlib import Path
 from codistill.data.records import binary_format
 from codistill.eval.task_columns import is_usual_name
 from codistill.utils.errors import InputError
-from codistill.utils.files import content_suffix, open_input, read_head, read_lines
+from codistill.utils.files import Encoding, content_suffix, open_input, read_head, read_lines
 
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -17,7 +17,7 @@ _NUMBERED = re.compile(r"\d[-.\d]*\t.*\t")
 _RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
 
 
-def is_conll(path: Path, encoding: str | None) -> bool:
+def is_conll(path: Path, encoding: Encoding) -> bool:
     """Published files have all sorts of names, so the first lines decide for an unknown one."""
     if (suffix := content_suffix(path)) in _SUFFIXES:
         return True
@@ -35,7 +35,7 @@ def is_conll(path: Path, encoding: str | None) -> bool:
     return width > 1 and alike > 0.9 * len(words)
 
 
-def read_conll(path: Path, encoding: str | None) -> tuple[list[dict[str, list[str]]], str, str]:
+def read_conll(path: Path, encoding: Encoding) -> tuple[list[dict[str, list[str]]], str, str]:
     """The sentences, and the columns that usually hold the words and the tags.
 
     CoNLL-U's columns have their standard names. Those of other files are numbered from 1.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from codistill.data.columns import ColumnError
-from codistill.data.records import FORMATS
+from codistill.data.records import TABLE_SUFFIXES
 from codistill.eval.minimal_pairs import MinimalPairs, read_pairs
 from codistill.eval.task_config import QUICK_TASKS, SuiteConfig, TaskConfig
 from codistill.eval.tasks import Task, read_task
@@ -18,7 +18,6 @@ from codistill.utils.options import build, fields, from_text
 Suite = dict[str, Task | MinimalPairs]
 
 SETTINGS_FILE, SETTINGS_VERSION = "task.toml", 1
-_TABLES = tuple(suffix for each in FORMATS.values() for suffix in each.suffixes)
 # The first of these words that any file's name has decides.
 _ROLES = {"train_file": ("train",), "eval_file": ("dev", "val", "eval", "test")}
 
@@ -58,7 +57,7 @@ def _read(folder: Path, most_pairs: int | None) -> Task | MinimalPairs:
     inside = (path for path in sorted(folder.rglob("*")) if path.is_file())
     files = [path for path in inside if all(map(_shown, map(Path, path.relative_to(folder).parts)))]
     given = _settings(folder / SETTINGS_FILE) if folder / SETTINGS_FILE in files else {}
-    if not given and (tables := [path for path in files if content_suffix(path) in _TABLES]):
+    if not given and (tables := [path for path in files if content_suffix(path) in TABLE_SUFFIXES]):
         try:
             read_pairs(folder, tables[:1], 1)
         except InputError as error:  # Other faults are reported when it is read as a task.

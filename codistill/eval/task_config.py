@@ -5,6 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from codistill.data.prepare_config import (
+    ENCODING_ERRORS_HELP,
+    ENCODING_HELP,
+    EncodingErrors,
+    check_encoding,
+)
 from codistill.optim.config import PrecisionName
 from codistill.utils.errors import InputError
 from codistill.utils.options import option
@@ -26,9 +32,11 @@ class TaskConfig:
     label_column: str | None = option("the column to predict (default: inferred)", None)
     task_type: TaskKind | None = option("the kind of task (default: inferred)", None)
     label_names: tuple[str, ...] = option("the names of the labels 0, 1, 2 and so on", ())
-    encoding: str | None = option("the files' encoding, such as cp1251 (default: detected)", None)
+    encoding: str | None = option(ENCODING_HELP, None)
+    encoding_errors: EncodingErrors = option(ENCODING_ERRORS_HELP, "strict")
 
     def __post_init__(self) -> None:
+        check_encoding(self.encoding)
         if len(self.text_column) > 2:
             raise InputError("--text_column takes one column, or two for pairs")
         if len(set(self.label_names)) < len(self.label_names):

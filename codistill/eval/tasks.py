@@ -18,7 +18,7 @@ from codistill.eval.task_columns import Columns, infer_label_column, infer_text_
 from codistill.eval.task_config import TaskConfig, TaskKind
 from codistill.eval.task_metrics import marks_entities
 from codistill.utils.errors import InputError, abridged, logger
-from codistill.utils.files import content_suffix
+from codistill.utils.files import Encoding, content_suffix
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _MOST_CLASSES = 10_000
@@ -65,8 +65,8 @@ class Task:
 
 def read_task(config: TaskConfig) -> Task:
     """Whatever `config` leaves open is inferred from the training file."""
-    path = config.train_file
-    columns, usual_text, usual_label = _read_columns(path, config.encoding)
+    path, encoding = config.train_file, Encoding(config.encoding, config.encoding_errors)
+    columns, usual_text, usual_label = _read_columns(path, encoding)
     texts = [_find(columns, name, path, "--text_column") for name in config.text_column]
     if config.label_column:
         label = _find(columns, config.label_column, path, "--label_column")
@@ -85,7 +85,7 @@ def read_task(config: TaskConfig) -> Task:
         raise InputError("tagging takes one --text_column")
     names = list(config.label_names) or _stored_label_names(path, label)
     train = _split(path, columns, texts, label, kind, names)
-    held_out = _read_columns(config.eval_file, config.encoding)[0]
+    held_out = _read_columns(config.eval_file, encoding)[0]
     their_names = list(config.label_names) or _stored_label_names(config.eval_file, label) or names
     evaluation = _split(config.eval_file, held_out, texts, label, kind, their_names)
     if len(set(train.each_label())) < 2:
@@ -94,7 +94,7 @@ def read_task(config: TaskConfig) -> Task:
     return Task(kind, train, evaluation, names, texts, label)
 
 
-def _read_columns(path: Path, encoding: str | None) -> tuple[Columns, str, str]:
+def _read_columns(path: Path, encoding: Encoding) -> tuple[Columns, str, str]:
     """The columns, with those that the format itself sets aside for the text and the labels."""
     records: list[dict[str, Any]]
     if is_conll(path, encoding):

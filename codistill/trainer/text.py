@@ -38,7 +38,7 @@ def with_prepared_text(config: TrainConfig, elsewhere: Path | None = None) -> Tr
         return config
     vocabulary, folders = _vocabulary(config), []
     for paths in [(path,) for path in data.text] if data.weights else [data.text]:
-        files = find_text_files(paths, exclude=run)
+        files = find_text_files(paths, exclude=run, encoding=data.encoding)
         # A copy of the text is the same text, wherever it lies and whenever it was made.
         sizes = [(file.name, file.stat().st_size) for file in files]
         made_from = sizes, data.text_key, data.encoding, vocabulary.fingerprint

@@ -1,18 +1,18 @@
-"""Reading files, however they were compressed and encoded."""
+"""Reading files, however they were compressed."""
 
+import codecs
 import io
 import json
 import os
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import chardet
 from xopen import xopen
 
 from codistill.utils.errors import InputError, warn_once
@@ -20,12 +20,24 @@ from codistill.utils.errors import InputError, warn_once
 MAX_LINE_CHARACTERS = 1 << 26
 MAX_TYPED_CHARACTERS = 1 << 25
 SAMPLE_BYTES = 1 << 23
-"""How much of a file decides its encoding."""
+"""How much of a file can be examined before it is read."""
 
 _BUGS = (AssertionError, AttributeError, IndexError, KeyError, NameError, TypeError)
 _BLOCK = 1 << 20
-_SUPERSETS = {"ascii": "utf-8", "utf-8-sig": "utf-8", "iso8859-1": "cp1252"}
+_UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_CONTROLS = re.compile(r"[\x00-\x08\x0e-\x19]")
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
+
+
+class Encoding(NamedTuple):
+    """What `--encoding` and `--encoding_errors` say. A file that they do not cover has None."""
+
+    name: str | None = None
+    errors: str = "strict"
+
+    @property
+    def codec(self) -> str:
+        return self.name or "utf-8-sig"
 
 
 @contextmanager
@@ -55,13 +67,12 @@ def _decompressed(path: Path) -> Iterator[Any]:
         yield content
 
 
-def _detect(sample: bytes) -> str | None:
-    found = chardet.detect(sample, max_bytes=SAMPLE_BYTES, compat_names=False)["encoding"]
-    return found and _SUPERSETS.get(found, found)
-
-
-def is_text(head: bytes) -> bool:
-    return _detect(head) is not None
+def is_binary(head: bytes, encoding: Encoding) -> bool:
+    """Text in another encoding does not count, so that it is reported and not skipped."""
+    if head.startswith(_UTF_16_MARKS):
+        return False
+    text = head.decode(encoding.codec, "replace")
+    return len(_CONTROLS.findall(text)) > 0.01 * len(text)
 
 
 def read_head(path: Path) -> bytes:
@@ -78,34 +89,51 @@ def content_suffix(path: Path) -> str:
 class InputFile:
     """An open file whose start can be examined before it is read, as a pipe's must be."""
 
-    def __init__(self, path: Path, content: Any, encoding: str | None) -> None:
-        self.path, self._given_encoding = path, encoding
+    def __init__(self, path: Path, content: Any, encoding: Encoding | None) -> None:
+        self.path, self._encoding = path, encoding
         self.binary: Any = io.BufferedReader(content, SAMPLE_BYTES)
         self.head: bytes = self.binary.peek()
 
-    @cached_property
-    def encoding(self) -> str:
-        if not (chosen := self._given_encoding or _detect(self.head)):
-            raise InputError(f"{self.path} is not text")
-        if not self._given_encoding and chosen != "utf-8":
-            warn_once(f"{self.path} is not UTF-8, so it is read as {chosen}")
-        return chosen
-
     def opening(self, size: int) -> str:
         """The text of the first `size` bytes."""
-        text = io.TextIOWrapper(io.BytesIO(self.head[:size]), self.encoding, "replace")
-        return text.read().removeprefix("\ufeff")
+        return "".join(self._decoded([self.head[:size]])).removeprefix("\ufeff")
 
     def blocks(self) -> Iterator[str]:
         """Stream the text in large pieces, with every kind of line ending as a line feed."""
-        with io.TextIOWrapper(self.binary, self.encoding, "replace") as text:
-            while block := text.read(_BLOCK):
-                if "\ufffd" in block:
-                    warn_once(
-                        f"{self.path} has bytes that do not decode as {self.encoding}, or already "
-                        "has U+FFFD in their place; they are read as U+FFFD"
-                    )
-                yield block
+        return self._decoded(chain(iter(partial(self.binary.read, _BLOCK), b""), [b""]))
+
+    def _decoded(self, blocks: Iterable[bytes]) -> Iterator[str]:
+        """An empty block is the end of the file."""
+        encoding, line = self._encoding or Encoding(), 1
+        codec = codecs.getincrementaldecoder(encoding.codec)(encoding.errors)
+        decoder = io.IncrementalNewlineDecoder(codec, translate=True)
+        for block in blocks:
+            try:
+                text = decoder.decode(block, final=not block)
+            except UnicodeDecodeError as error:
+                codec.errors = "replace"
+                before = decoder.decode(block[: error.start - len(error.object)], final=True)
+                fault = f"the byte {error.object[error.start]:#04x}"
+                raise self._not_text(line + before.count("\n"), fault, replaceable=True) from error
+            # Much UTF-16 is valid in other encodings. A stray NUL does no harm.
+            if text.count("\0") > 2 + len(text) // 500:
+                line += text.count("\n", 0, text.index("\0"))
+                raise self._not_text(line, "text full of NUL bytes", replaceable=False)
+            if encoding.errors == "replace" and "\ufffd" in text:
+                warn_once(f"{self.path} is read with U+FFFD for the bytes that do not decode")
+            line += text.count("\n")
+            if text:
+                yield text
+
+    def _not_text(self, line: int, fault: str, replaceable: bool) -> InputError:
+        if self._encoding is None:
+            name, remedy = "UTF-8", "save the file as UTF-8, since --encoding does not apply to it"
+        else:
+            name = self._encoding.name or "UTF-8"
+            remedy = "name the file's encoding with --encoding, such as cp1252 or utf-16"
+            if replaceable:
+                remedy += ", or read on with --encoding_errors replace"
+        return InputError(f"{self.path}, line {line}: {fault} is not {name}; {remedy}")
 
     def lines(self) -> Iterator[str]:
         """Stream the lines, without their endings."""
@@ -129,13 +157,13 @@ class InputFile:
 
 
 @contextmanager
-def open_input(path: Path, encoding: str | None = None) -> Iterator[InputFile]:
+def open_input(path: Path, encoding: Encoding | None = None) -> Iterator[InputFile]:
     """Open a file or a pipe, which may be compressed with gzip, zstd, bzip2 or xz."""
     with _decompressed(path) as content:
         yield InputFile(path, content, encoding)
 
 
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+def read_lines(path: Path, encoding: Encoding | None = None) -> Iterator[str]:
     """Stream the lines of a text file, without their endings."""
     with open_input(path, encoding) as file:
         yield from file.lines()

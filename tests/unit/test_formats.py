@@ -111,7 +111,6 @@ def test_a_file_cut_short_is_named(tmp_path, name, suffix):
         b"sep=;\n" + delimited(";"),
         delimited(records=RECORDS[:2]) + b"\n" + delimited(records=RECORDS[2:]),
         delimited(header=["text"], records=[{"text": text} for text in TEXTS]),
-        delimited().decode().encode("utf-16"),
         delimited().decode().encode("utf-8-sig"),
     ],
     ids=lambda content: ascii(content[:14]),

@@ -37,6 +37,28 @@ def test_a_byte_order_mark_and_a_quote_that_never_closes(read):
     assert task.train.texts[2] == ['"Go," he said.', 'He said go."']
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "text,label\nTea,1\nCafé,0\n"),
+        ("a.jsonl", '\n{"text": "Tea", "label": 1}\n{"text": "Café", "label": 0}'),
+        ("a.txt", "Tea O\n\nCafé B-LOC\n"),
+    ],
+)
+def test_the_encoding_is_utf_8_or_what_the_flags_say(tmp_path, name, text):
+    (path := tmp_path / name).write_bytes(text.encode("cp1252"))
+
+    def last_text(**options):
+        return read_task(TaskConfig(train_file=path, eval_file=path, **options)).eval.texts[-1]
+
+    with pytest.raises(InputError, match=f"{name}, line 3: the byte 0xe9 .* --encoding"):
+        last_text()
+    assert last_text(encoding="cp1252") == ["Café"]
+    assert last_text(encoding_errors="replace") == ["Caf\ufffd"]
+    with pytest.raises(InputError, match="--encoding klingon is not a known"):
+        last_text(encoding="klingon")
+
+
 def test_spare_columns_around_scores(read):
     rows = "0\tnews\t2012\tA dog ran.\tA cat sat.\t1.500\n1\tforum\t2013\tYes.\tNo.\t5.000\n"
     task = read("a.tsv", f"index\tgenre\tyear\tsentence1\tsentence2\tscore\n{rows}")

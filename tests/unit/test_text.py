@@ -12,15 +12,16 @@ from codistill.data.pairs import Span, make_pairs
 from codistill.data.sentences import split_sentences
 from codistill.data.text import find_text_files, read_paragraphs, read_sentences
 from codistill.utils.errors import InputError
+from codistill.utils.files import Encoding
 
 TEXTS = documents(3, sentences=12)
 ALL = [sentence for document in TEXTS for sentence in document]
 
 
-def read(path, content, layout="auto"):
+def read(path, content, layout="auto", encoding=None, errors="strict"):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     found = [[]]
-    for sentence in read_sentences(path, layout, "text"):
+    for sentence in read_sentences(path, layout, "text", Encoding(encoding, errors)):
         found.append([]) if sentence is None else found[-1].append(sentence)
     return [document for document in found if document]
 
@@ -155,31 +156,58 @@ def test_json_lines_hold_a_document_each(tmp_path, name):
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     lines = ["The café’s door was shut.", "Señor Núñez knocked."]
     content = (newline.join(lines) + newline * 3).encode(encoding)
-    assert read(tmp_path / "a b.txt", content) == [lines]
+    named = None if encoding.startswith("utf-8") else encoding
+    assert read(tmp_path / "a b.txt", content, encoding=named) == [lines]
 
 
 RUSSIAN = ["Вчера мы долго гуляли по старому городу.", "Потом пошёл дождь, и все вернулись домой."]
 
 
-@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r", "utf-16-le", "utf-16-be"])
-def test_russian_needs_no_flag_and_gets_one_notice(tmp_path, caplog, encoding):
-    assert read(tmp_path / "a.txt", "\n".join(RUSSIAN * 9).encode(encoding)) == [RUSSIAN * 9]
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_another_encoding_must_be_named(tmp_path, name, encoding):
+    lines = RUSSIAN[:1] * 9
+    content = {
+        "a.txt": lines,
+        "a.csv": ["text", *lines],
+        "a.jsonl": [json.dumps({"text": line}, ensure_ascii=False) for line in lines],
+    }
+    content = "\n".join(content[name]).encode(encoding)
+    with pytest.raises(InputError, match=f"{name}, line [12]: .* is not UTF-8; .*--encoding"):
+        read(tmp_path / name, content)
+    found = read(tmp_path / name, content, encoding=encoding)
+    assert [line for document in found for line in document] == lines
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_utf_16_is_not_read_as_nuls_even_when_bad_bytes_are_replaced(tmp_path, encoding):
+    with pytest.raises(InputError, match="NUL bytes is not UTF-8"):
+        read(tmp_path / "a.txt", "Plain words.".encode(encoding), errors="replace")
+    assert read(tmp_path / "a.txt", "One stray\0 NUL.") == [["One stray\0 NUL."]]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("lines", [0, 3, 30_000])
+@pytest.mark.parametrize("bad", [b"\xff.\nMore.", b"\xd0"])
+def test_a_stray_byte_is_found_on_its_line(tmp_path, newline, lines, bad):
+    content = ((RUSSIAN[0] + newline) * lines).encode("utf-8-sig") + bad
+    with pytest.raises(InputError, match=f"a.gz, line {lines + 1}: the byte {bad[0]:#x} is not"):
+        read(tmp_path / "a.gz", gzip.compress(content, 1), "sentences")
+
+
+def test_bad_bytes_can_be_replaced_with_one_notice(tmp_path, caplog):
+    content = RUSSIAN[0].encode() + b"\nOne \xff.\nTwo \xfe."
+    found = read(tmp_path / "a.txt", content, "sentences", errors="replace")
+    assert found == [[RUSSIAN[0], "One \ufffd.", "Two \ufffd."]]
     (line,) = caplog.messages
-    assert f"a.txt is not UTF-8, so it is read as {encoding}" in line
+    assert "a.txt is read with U+FFFD" in line
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_first_accent_may_come_late(tmp_path, encoding):
-    content = "Plain words.\n" * 80_000 + "The café’s door was shut."
-    assert read(tmp_path / "a.txt", content.encode(encoding))[0][-1] == "The café’s door was shut."
-
-
-def test_a_named_encoding_wins_and_bad_bytes_get_one_notice(tmp_path, caplog):
-    (path := tmp_path / "a.txt").write_bytes(RUSSIAN[0].encode() + b"\nOne \xff.\nTwo \xfe.")
-    sentences = list(filter(None, read_sentences(path, "sentences", "text", "utf-8")))
-    assert sentences == [RUSSIAN[0], "One \ufffd.", "Two \ufffd."]
-    (line,) = caplog.messages
-    assert "a.txt has bytes that do not decode as utf-8" in line
+def test_a_folders_text_in_another_encoding_is_not_skipped_as_binary(tmp_path):
+    files = {"a": "cp1251", "b": "utf-16", "c.txt": "utf-16-le"}
+    for name, encoding in files.items():
+        (tmp_path / name).write_bytes(RUSSIAN[0].encode(encoding))
+    assert [file.name for file in find_text_files([tmp_path], tmp_path / "out")] == list(files)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +218,7 @@ def test_a_named_encoding_wins_and_bad_bytes_get_one_notice(tmp_path, caplog):
         ("a.jsonl", '{"text": "Fine."}\n' + "[" * 10**5, "line 2: nesting is too deep"),
         ("a.jsonl", '{"text": "Fine.", "id": ' + "9" * 5000 + "}", "line 1: a number is too long"),
         ("a.txt.gz", gzip.compress(b"Cut short. " * 999)[:-9], "cannot read"),
-        ("a.txt", bytes(range(256)) * 4, "is not text"),
+        ("a.txt", bytes(range(256)) * 4, "line 3: the byte 0x80 is not UTF-8"),
     ],
     ids=["key", "json", "deep", "long", "gzip", "binary"],
 )
@@ -207,6 +235,19 @@ def test_a_folder_gives_its_text_once_and_nothing_else(tmp_path):
     (tmp_path / "picture.png").write_bytes(bytes(range(256)) * 4)
     found = find_text_files([tmp_path, tmp_path / "a.txt"], exclude=tmp_path / "out")
     assert found == [tmp_path / "a.txt", tmp_path / "deep" / "b"]
+
+
+def test_linked_folders_are_read_once(tmp_path, caplog):
+    for name in ("text/a.txt", "elsewhere/b.txt", "beside.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("Words.")
+    text = tmp_path / "text"
+    links = {"link": "../elsewhere", "link2": "../elsewhere", "link/back": "../text", "up": ".."}
+    for name, target in links.items():
+        (text / name).symlink_to(target)
+    (text / "lost").symlink_to("../unmounted")
+    assert find_text_files([text], tmp_path / "out") == [text / "a.txt", text / "link" / "b.txt"]
+    assert "lost (a broken link)" in caplog.text
 
 
 def test_real_books_and_articles(corpus):

@@ -12,9 +12,9 @@ from codistill.utils.errors import InputError
 TOKENS = (*SPECIAL_TOKENS.values(), "café", "##ñ", "a")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_any_encoding_and_line_ending(tmp_path, encoding, newline):
+def test_with_a_byte_order_mark_and_any_line_ending(tmp_path, encoding, newline):
     (folder := tmp_path / "my files").mkdir()
     for name, lines in {
         "my vocab.txt": TOKENS,
@@ -25,6 +25,15 @@ def test_any_encoding_and_line_ending(tmp_path, encoding, newline):
     options = parse_train_config(["--input_file=a", "--output_dir=b", f"--recipe={folder / name}"])
     assert read_config(options.init.config_file).hidden_size == 24
     assert training_vocabulary(options.data) == Vocabulary(TOKENS, lowercase=True)
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("latin-1", 2), ("utf-16", 1), ("utf-16-be", 1)])
+@pytest.mark.parametrize("read", [read_config, Vocabulary.read])
+def test_another_encoding_is_refused(tmp_path, read, encoding, line):
+    text = '{\n"note": "é"}' if line == 2 else '{\n"note": "e"}'
+    (path := tmp_path / "a.json").write_bytes(text.encode(encoding))
+    with pytest.raises(InputError, match=f"a.json, line {line}: .*save the file as UTF-8"):
+        read(path)
 
 
 @pytest.mark.parametrize(
