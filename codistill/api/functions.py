@@ -46,9 +46,13 @@ class Run:
         return [row for path in chosen for row in rows_until(path, 1 << 63)]
 
     def export(
-        self, output_dir: str | os.PathLike[str], *, team: int = 0, step: int | None = None
+        self,
+        output_dir: str | os.PathLike[str],
+        *,
+        team: int | None = None,
+        step: int | None = None,
     ) -> Path | str:
-        """Write a folder that transformers loads, from the newest snapshot or that of `step`."""
+        """Write a folder that transformers loads, from the best team and step by default."""
         flags = {"model": self, "output_dir": output_dir, "team": team, "step": step}
         return _call("export", export_command.Config, flags)
 

@@ -29,6 +29,7 @@ class PrepareFlags(TypedDict, total=False):
     text_layout: Literal["auto", "wrapped", "sentences", "paragraphs"] | None
     text_key: Text | None
     encoding: Text | None
+    encoding_errors: Literal["strict", "replace"] | None
     seed: int | None
     num_workers: int | None
 
@@ -45,6 +46,7 @@ class TrainFlags(TypedDict, total=False):
     vocab_file: Paths | None
     text_key: Text | None
     encoding: Text | None
+    encoding_errors: Literal["strict", "replace"] | None
     max_seq_length: int | None
     masked_lm_prob: float | None
     extra_masking: float | None

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from codistill.checkpoint.choosing import Pick, picks
 from codistill.checkpoint.huggingface import match_weights, read_folder
-from codistill.checkpoint.search import candidates, newest_whole
-from codistill.checkpoint.snapshot import Snapshot
+from codistill.checkpoint.search import candidates
 from codistill.checkpoint.source import SourceFiles
 from codistill.data.tokenizer import find_vocabulary
 from codistill.data.vocabulary import Vocabulary
@@ -32,6 +32,11 @@ class SavedModel:
     weights: dict[str, Tensor]
     vocabulary: Vocabulary | None
     source_files: SourceFiles = field(default_factory=SourceFiles)
+    pick: Pick | None = None
+    """Which of a run's models it is."""
+
+    def __str__(self) -> str:
+        return f"{self.origin} ({self.pick})" if self.pick else self.origin
 
     def fitted(self, config: BertConfig, report: Callable[[str], None]) -> dict[str, Tensor]:
         """The weights that `config`'s model takes. What is absent or left over is reported."""
@@ -106,42 +111,54 @@ def _folder_weights(folder: Path) -> dict[str, Tensor]:
 
 
 def open_model(
-    source: str, team: int = 0, step: int | None = None, any_team: bool = False
+    source: str,
+    team: int | None = None,
+    step: int | None = None,
+    any_team: bool = False,
+    prefer: Callable[[SavedModel], bool] | None = None,
 ) -> SavedModel:
     """Open a run, a snapshot, or a Hugging Face folder or name.
 
-    With `any_team`, a `team` past the run's last wraps round to its first.
+    Of a run it takes the best team and step, unless they are given, or one of its models passes
+    `prefer`. With `any_team`, a `team` past the run's last wraps round to its first.
     """
     path = locate(source)
-    folders = candidates(path, step)
-    if not folders and (path / "config.json").exists():
+    if not candidates(path) and (path / "config.json").exists():
+        if not any_team:
+            refuse_team_and_step(source, "a Hugging Face model", team, step)
         config, weights = read_folder(path)
         if config.unpadded and any(path.glob("model*.safetensors")):
             weights = _MappedWeights(weights, partial(_folder_weights, path))
         return SavedModel(
             source, config, weights, find_vocabulary(path), SourceFiles.of_model(path)
         )
-
-    def saved_team(snapshot: Snapshot) -> int:
-        if team == snapshot.settings.get("team_index"):
-            return 0
-        if team >= snapshot.num_teams and not any_team:
-            raise InputError(f"--team {team}: {source} has teams 0 to {snapshot.num_teams - 1}")
-        return team % snapshot.num_teams
-
-    snapshot = newest_whole(
-        folders, lambda s: s.needed_files([saved_team(s)], ["model"]), logger.warning
-    )
-    if snapshot is None:
+    best = None
+    for saved in map(_picked, picks(path, team, step, any_team)):
+        if prefer is None or prefer(saved):
+            return saved
+        best = best or saved
+    if best is None:
         raise InputError(
             f"{source} holds no model: expected a run's --output_dir with a whole snapshot, "
             "a Hugging Face folder with a config.json, or an older trainer's checkpoint"
         )
-    read = partial(snapshot.read, saved_team(snapshot), "model")
+    return best
+
+
+def refuse_team_and_step(source: str, kind: str, team: int | None, step: int | None) -> None:
+    for flag, value in (("--team", team), ("--step", step)):
+        if value is not None:
+            raise InputError(f"{flag} chooses among a run's models, but {source} is {kind}")
+
+
+def _picked(pick: Pick) -> SavedModel:
+    snapshot, part, _ = pick.choice
+    read = partial(snapshot.read, part, "model")
     return SavedModel(
         str(snapshot.folder),
-        snapshot.config(saved_team(snapshot)),
+        snapshot.config(part),
         _MappedWeights(read(), read),
         find_vocabulary(snapshot.folder),
         SourceFiles.read(snapshot.folder),
+        pick,
     )

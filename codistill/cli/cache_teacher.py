@@ -24,16 +24,18 @@ def run(argv: Sequence[str]) -> None:
     from codistill.distributed.environment import launched
     from codistill.distributed.runtime import configure_runtime
     from codistill.distributed.teams import accelerator
-    from codistill.teacher.caching import fill_cache
-    from codistill.teacher.spec import TeacherSpec
+    from codistill.teacher.cache import MANIFEST, Cache
+    from codistill.teacher.caching import cache_folder, fill_cache
+    from codistill.trainer.teacher import describe_teacher, has_fingerprint
 
     rank, ranks, local_rank = me[:3] if (me := launched()) else (0, 1, 0)
     configure_runtime(RuntimeConfig(), device := accelerator())
     if device.type != "cpu":
         torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
-    saved = config.open(config.input_file)
-    model = saved.model(needs_head=False)
-    teacher = TeacherSpec.of_model(saved.origin, model, saved.vocabulary)
+    folder = cache_folder(config)
+    begun = Cache.open(folder).fingerprint if (folder / MANIFEST).exists() else None
+    saved = config.open(config.input_file, prefer=has_fingerprint(begun))
+    model, teacher = saved.model(needs_head=False), describe_teacher(saved)
     cache = fill_cache(model, teacher, config, device, rank, ranks)
     share = f"rank {rank}'s share of " * (ranks > 1)
     print(f"cached {share}{sum(rows for rows, *_ in cache.shards):,} rows in {cache.folder}")

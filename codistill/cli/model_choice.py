@@ -1,11 +1,12 @@
 """The arguments with which several commands name a trained model."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from codistill.utils.errors import InputError
+from codistill.utils.errors import InputError, logger
 from codistill.utils.options import option
 
 if TYPE_CHECKING:
@@ -17,12 +18,14 @@ class ModelChoice:
     model: str = option(
         "a run, a snapshot, a Hugging Face folder or name, or an older checkpoint", positional=True
     )
-    team: int = option("which team of a run", 0, least=0)
-    step: int | None = option("which snapshot of a run (default: the newest)", None, least=0)
+    team: int | None = option("which team of a run (default: the best)", None, least=0)
+    step: int | None = option("which snapshot of a run (default: the best)", None, least=0)
     config_file: Path | None = option("the model's JSON, for an older checkpoint", None)
     vocab_file: Path | None = option("a vocab.txt or tokenizer.json, if the model has none", None)
 
-    def open(self, shards: str | None = None) -> "SavedModel":
+    def open(
+        self, shards: str | None = None, prefer: "Callable[[SavedModel], bool] | None" = None
+    ) -> "SavedModel":
         """The vocabulary of any `shards` tells how much of an older checkpoint's is padding."""
         from codistill.compat.loading import LegacyHints
         from codistill.data.shards import shards_vocabulary
@@ -30,7 +33,10 @@ class ModelChoice:
 
         vocabulary = open_vocabulary(self.vocab_file) if self.vocab_file else None
         known = vocabulary or (shards_vocabulary(shards) if shards else None)
-        saved = LegacyHints(self.config_file, known).open(self.model, self.team, self.step)
+        hints = LegacyHints(self.config_file, known)
+        saved = hints.open(self.model, self.team, self.step, prefer=prefer)
+        if saved.pick:
+            logger.warning(f"using {saved}")
         if vocabulary and len(vocabulary) > saved.config.vocab_size:
             raise InputError(
                 f"--vocab_file has {len(vocabulary)} tokens, "

@@ -21,7 +21,7 @@ class Config:
     model: tuple[str, ...] = option(
         "runs, snapshots, or Hugging Face folders or names", positional=True
     )
-    team: int = option("which team of each run", 0, least=0)
+    team: int | None = option("which team of each run (default: the best)", None, least=0)
     output_dir: Path = option("for the results", Path("scores"))
     seeds: tuple[int, ...] = option("fine-tune once from each", (1, 2, 3), **SEED_LIMITS)
     random_baseline: bool = option("also score each architecture from random weights", False)

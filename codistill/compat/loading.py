@@ -1,14 +1,14 @@
 """Opening a model that may be an older trainer's checkpoint, which holds only weights."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from codistill.checkpoint.loading import SavedModel, open_model
+from codistill.checkpoint.loading import SavedModel, open_model, refuse_team_and_step
 from codistill.checkpoint.search import candidates
 from codistill.compat.checkpoint import Checkpoint, checkpoint_files
 from codistill.compat.names import from_legacy, vocabulary_rows
@@ -33,24 +33,31 @@ class LegacyHints:
     untied: bool = False
 
     def open(
-        self, source: str, team: int = 0, step: int | None = None, any_team: bool = False
+        self,
+        source: str,
+        team: int | None = None,
+        step: int | None = None,
+        any_team: bool = False,
+        prefer: Callable[[SavedModel], bool] | None = None,
     ) -> SavedModel:
         """As `open_model`, which takes over unless `source` is an older trainer's."""
         path = location(source)
         if isinstance(path, URL):
             with named_as(path, copy := locate(source)):
-                saved = self.open(str(copy), team, step, any_team)
+                saved = self.open(str(copy), team, step, any_team, prefer)
             origin = saved.origin.replace(str(copy), str(path)) if copy.is_dir() else saved.origin
             return dataclasses.replace(saved, origin=origin)
         if path.is_file() or (not path.exists() and find_prefix(path)):
-            return self._read(path)
+            return self._only(path, None if any_team else team, step)
         files, ours = checkpoint_files(path), candidates(path)
         wanted = (
             step in dict(files) if step is not None else not ours and (files or find_prefix(path))
         )
         if wanted and (ours or not (path / "config.json").exists()):
-            return self._read(_team_file(files, team, step, any_team) if files else path)
-        return open_model(source, team, step, any_team)
+            if not files:
+                return self._only(path, None if any_team else team, step)
+            return self._read(_team_file(files, team or 0, step, any_team))
+        return open_model(source, team, step, any_team, prefer)
 
     def config(self, origin: Path, weights: Mapping[str, Tensor]) -> BertConfig:
         if self.config_file is None:
@@ -60,6 +67,10 @@ class LegacyHints:
             size = len(self.vocabulary)
         config = read_config(find_preset(self.config_file, ".json", self.flag), size)
         return dataclasses.replace(config, tie_word_embeddings=False) if self.untied else config
+
+    def _only(self, path: Path, team: int | None, step: int | None) -> SavedModel:
+        refuse_team_and_step(str(path), "a single checkpoint", team, step)
+        return self._read(path)
 
     def _read(self, path: Path) -> SavedModel:
         prefix = find_prefix(path)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from codistill.checkpoint.loading import SavedModel, open_model
+from codistill.checkpoint.snapshot import snapshot_folders
 from codistill.data.rows import Rows
 from codistill.distributed.launch import launch_locally
 from codistill.distributed.teams import accelerator
@@ -56,9 +57,7 @@ def compare(
                 raise InputError(
                     f"{config.checkpoint.output_dir} stopped early; the same command goes on"
                 )
-        models = (
-            open_model(str(config.checkpoint.output_dir), team).model() for team in config.job_teams
-        )
+        models = (_final(config.checkpoint.output_dir, team).model() for team in config.job_teams)
         losses = [evaluate(m.to(accelerator()), test, "fp32") for m in (models if test else ())]
         test_loss = _finite(mean(each["eval_mlm_loss"] for each in losses)) if losses else None
         outcome = into.outcomes.setdefault(method.name, _blank(method))
@@ -87,7 +86,7 @@ def plan_scoring(
         raise InputError("--tasks needs the shards' tokenizer; give its vocab.txt as --vocab_file")
 
     def trained(method: Method, seed: int) -> SavedModel:
-        return open_model(str(_run_folder(method, seed, folder)))
+        return _final(_run_folder(method, seed, folder))
 
     models = {method.name: partial(trained, method) for method in methods}
     finetune = config.shortened(FinetuneConfig())
@@ -96,6 +95,11 @@ def plan_scoring(
 
 def _run_folder(method: Method, seed: int, folder: Path) -> Path:
     return folder / "runs" / f"{quote(method.name, safe='')}.{seed}"
+
+
+def _final(run: Path, team: int = 0) -> SavedModel:
+    """Not the best: that would favour the methods that have more teams to choose from."""
+    return open_model(str(run), team, max(snapshot_folders(run)))
 
 
 def _spec(method: Method, seed: int, folder: Path) -> RunSpec:
@@ -158,5 +162,5 @@ def _finite(value: float) -> float | None:
 @torch.no_grad()
 def _predictions(run: Path, rows: Sequence[Rows]) -> Tensor:
     """The first team's best guess at each masked token."""
-    model = open_model(str(run)).model().to(device := accelerator())
+    model = _final(run).model().to(device := accelerator())
     return torch.cat([dense(model(Batch.pack(*r).to(device))["mlm"]).argmax(1) for r in rows])

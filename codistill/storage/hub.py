@@ -24,7 +24,7 @@ SENTENCE_FILES = ("modules.json", "sentence_*_config.json", "config_sentence_tra
 """What sentence-transformers adds to a model's folder, besides a subfolder for each module."""
 _MODULES = (*SENTENCE_FILES, "[0-9]*_*/*")
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
-_MARKERS = ("snapshot.json", "snapshots/step-*/snapshot.json")
+_MARKERS = ("snapshot.json", "snapshots/step-*/snapshot.json", "metrics.*.jsonl")
 """Enough of a run to choose a snapshot, whose files are fetched then."""
 
 

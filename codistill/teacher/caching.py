@@ -29,6 +29,15 @@ from codistill.teacher.stage import Stage
 from codistill.utils.errors import InputError
 
 
+def cache_folder(config: CacheConfig) -> Path:
+    folder = config.output_dir or source_folder(config.input_file) / "teacher-cache"
+    if not isinstance(folder, Path):
+        raise InputError(
+            f"a cache cannot lie beside {config.input_file}; give a local --output_dir"
+        )
+    return folder
+
+
 def fill_cache(
     model: Bert,
     teacher: TeacherSpec,
@@ -38,10 +47,7 @@ def fill_cache(
     ranks: int = 1,
 ) -> Cache:
     """Several processes share the blocks out, and need no process group."""
-    source = config.input_file
-    folder = config.output_dir or source_folder(source) / "teacher-cache"
-    if not isinstance(folder, Path):
-        raise InputError(f"a cache cannot lie beside {source}; give a local --output_dir")
+    source, folder = config.input_file, cache_folder(config)
     if not model.heads:
         raise InputError(
             f"{teacher.origin} has no masked-LM head, and a cache holds only masked tokens; "

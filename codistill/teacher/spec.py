@@ -6,10 +6,8 @@ from typing import Self
 from codistill.data.rows import Rows
 from codistill.data.tokenizer import find_vocabulary
 from codistill.data.vocabulary import Vocabulary, check_same_vocabulary
-from codistill.models.base import Bert
 from codistill.models.config import MOST_PADDING, BertConfig, parse_config
 from codistill.teacher.cache import Cache
-from codistill.teacher.stage import fingerprint
 from codistill.utils.errors import InputError
 
 
@@ -24,11 +22,9 @@ class TeacherSpec:
     fingerprint: str
     cache: Cache | None = None
     precision: str = "fp32"
-
-    @classmethod
-    def of_model(cls, origin: str, model: Bert, vocabulary: Vocabulary | None) -> Self:
-        digest = fingerprint(model.config, sorted(model.state_dict().items()))
-        return cls(origin, model.config, model.heads, vocabulary, digest)
+    team: int | None = None
+    """Which team of the snapshot `origin`, if that is one."""
+    description: str = ""
 
     @classmethod
     def of_cache(cls, cache: Cache) -> Self:

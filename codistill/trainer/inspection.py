@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from codistill.checkpoint.best import best_first
+from codistill.checkpoint.choosing import Pick, unfinished
 from codistill.checkpoint.search import candidates
 from codistill.checkpoint.snapshot import RUN_FILES, DamagedSnapshotError, Snapshot, is_partial
 from codistill.compat.checkpoint import checkpoint_files
@@ -25,10 +27,17 @@ def inspect(place: Location, config_file: Path | None) -> bool:
         raise InputError(f"{place} holds no snapshots")
     if not folders and not older:
         return _shards(place, config_file)
-    damaged = False
-    for line, sound in map(_verdict, reversed(folders)):
+    damaged, intact = False, []
+    for folder in reversed(folders):
+        try:
+            line = f"{folder}  {_verified(snapshot := Snapshot.open(folder))}"
+            intact.insert(0, snapshot)
+        except DamagedSnapshotError as error:
+            line = str(error)
+            damaged |= not is_partial(folder)  # A partial one may be being written now.
         print(line.replace(str(path), str(place)))
-        damaged |= not sound
+    for best in best_first(intact)[:1]:
+        print(f"best: {Pick(best, unfinished(best.snapshot))}")
     return damaged
 
 
@@ -45,13 +54,6 @@ def _shards(path: Location, config_file: Path | None) -> bool:
         print(line, flush=True)
         damaged |= not sound
     return damaged
-
-
-def _verdict(folder: Path) -> tuple[str, bool]:
-    try:
-        return f"{folder}  {_verified(Snapshot.open(folder))}", True
-    except DamagedSnapshotError as error:
-        return str(error), is_partial(folder)  # A partial one may be being written now.
 
 
 def _verified(snapshot: Snapshot) -> str:

@@ -44,6 +44,7 @@ class TeamModels:
     """For every team, in this job or not."""
     vocabulary: Vocabulary | None
     source_files: SourceFiles = dataclasses.field(default_factory=SourceFiles)
+    teacher: TeacherSpec | None = None
 
     @classmethod
     def choose(
@@ -56,10 +57,12 @@ class TeamModels:
     ) -> Self:
         """Without sentence `pairs` in the data, no model has a next-sentence head."""
         teams = range(config.num_teams)
-        initial = [_initial(config, team) for team in teams if resume.snapshot is None]
+        initial = [_initial(config, team, teacher) for team in teams if resume.snapshot is None]
         vocabulary = _vocabulary(config, next(iter(initial), None), resume, notes)
         size = len(vocabulary) if vocabulary else None
         if teacher:
+            if teacher.team is not None:
+                notes.append(f"the teacher is {teacher.description}")
             teacher.check_vocabulary(vocabulary, config.data.input_file)
             vocabulary, size = vocabulary or teacher.vocabulary, teacher.classes
         if resume.snapshot:
@@ -78,6 +81,8 @@ class TeamModels:
         check_support(config, configs, teacher, vocabulary, notes)
         for team in config.job_teams if resume.snapshot is None else ():
             if weights := initial[team]:
+                if weights.pick and config.init.init_checkpoint:
+                    notes.append(f"team {team} starts from {weights}")
                 weights.fitted(configs[team], lambda note: notes.extend({note} - set(notes)))
         if (
             config.init.config_file
@@ -88,7 +93,7 @@ class TeamModels:
                 f"the model's vocab_size is {configs[0].vocab_size} but the vocabulary has only "
                 f"{len(vocabulary)} tokens; leave vocab_size out of the config to match it"
             )
-        return cls(configs, vocabulary, _source_files(resume, initial))
+        return cls(configs, vocabulary, _source_files(resume, initial), teacher)
 
     @property
     def vocab_size(self) -> int:
@@ -124,8 +129,7 @@ class TeamModels:
         self, config: TrainConfig, resume: ResumePoint, team: int, dims: ParallelDims | None = None
     ) -> Bert:
         """Whole and on the CPU. With `dims`, only this rank's share is made, on its device."""
-        # Unrelated weights cannot be averaged.
-        drawn_by = 0 if config.distill.pull or config.diloco.every else team
+        drawn_by = 0 if _one_start(config) else team
         torch.manual_seed(derive_seed(resume.state.seed, "weights", drawn_by))
         model = build_blank_model(self.configs[team])
         model = dims.place(model) if dims else allocate(model, "cpu")
@@ -134,7 +138,7 @@ class TeamModels:
             live = {name: state.get(f"ema.live.{name}", w) for name, w in weights.items()}
             saved: SavedModel | None = SavedModel(resume.snapshot.name, model.config, live, None)
         else:
-            saved = _initial(config, drawn_by)
+            saved = _initial(config, team, self.teacher)
         # The spec has already reported what is missing, which gets fresh values.
         if (
             not saved
@@ -163,7 +167,7 @@ class TeamModels:
                 state |= {f"ema.average.{name}": weight for name, weight in averages.items()}
             afresh = config.legacy.restart_bias_correction and resume.begins_phase
         else:
-            saved = _initial(config, team) if config.legacy.init_moments else None
+            saved = _initial(config, team, self.teacher) if config.legacy.init_moments else None
             state = initial_moments(Path(saved.origin), self.configs[team]) if saved else {}
             afresh = True
         return state | ({"optimizer.step": torch.zeros(())} if afresh and state else {})
@@ -182,17 +186,22 @@ def _outdated(resume: ResumePoint, now: dict) -> tuple[str, ...]:
     return tuple(prefixes)
 
 
-def _initial(config: TrainConfig, team: int) -> SavedModel | None:
+def _one_start(config: TrainConfig) -> bool:
+    """Unrelated weights cannot be averaged."""
+    return bool(config.num_teams == 1 or config.distill.pull or config.diloco.every)
+
+
+def _initial(config: TrainConfig, team: int, teacher: TeacherSpec | None) -> SavedModel | None:
+    """Of a run, its best team. Teams that only codistil must differ, so each takes its own."""
     if config.init.init_checkpoint:
         files = listed_paths(config.init.config_file) if config.init.config_file else []
         hints = LegacyHints(
             files[team % len(files)] if files else None, training_vocabulary(config.data)
         )
-        return hints.open(config.init.init_checkpoint, team, any_team=True)
-    if config.teacher.model and config.teacher.init_teacher_layers:
-        return _layers_of(
-            open_teacher(config.teacher.model, config), config.teacher.init_teacher_layers
-        )
+        own = None if _one_start(config) else team
+        return hints.open(config.init.init_checkpoint, own, any_team=True)
+    if teacher and config.teacher.init_teacher_layers:
+        return _layers_of(open_teacher(teacher, config), config.teacher.init_teacher_layers)
     return None
 
 

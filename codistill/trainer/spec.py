@@ -113,7 +113,7 @@ def build_run_spec(
 
     teacher = None
     if config.teacher.enabled:
-        teacher = share(lambda _: choose_teacher(config, device), [None])[0]
+        teacher = share(lambda _: choose_teacher(config, resume, device), [None])[0]
     models = TeamModels.choose(config, resume, teacher, notes, pairs=not shards[0].holds_tokens)
     vocabulary, teachers = models.vocabulary, [teacher.config] if teacher else []
     limits = limits_of(*models.configs, *teachers, vocabulary=vocabulary)

@@ -1,6 +1,7 @@
 """Building a job's teacher. This is the only branch on where the teacher runs."""
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed import DeviceMesh, ProcessGroup
 
 from codistill.checkpoint.loading import SavedModel
+from codistill.checkpoint.resume import ResumePoint
 from codistill.compat.loading import LegacyHints
 from codistill.config import TrainConfig
 from codistill.data.shards import training_vocabulary
@@ -26,9 +28,14 @@ from codistill.trainer.tensor_parallel import SharedBatchEmbedding, split_layers
 from codistill.utils.errors import InputError
 
 
-def open_teacher(source: str, config: TrainConfig) -> SavedModel:
+def open_teacher(spec: TeacherSpec, config: TrainConfig) -> SavedModel:
+    """The very model that `choose_teacher` chose."""
+    return _hints(config).open(spec.origin, spec.team)
+
+
+def _hints(config: TrainConfig) -> LegacyHints:
     vocabulary = training_vocabulary(config.data)
-    return LegacyHints(config.teacher.config_file, vocabulary, "--teacher_config_file").open(source)
+    return LegacyHints(config.teacher.config_file, vocabulary, "--teacher_config_file")
 
 
 def teacher_divergence(config: TrainConfig) -> Divergence:
@@ -45,23 +52,24 @@ def hidden_weight(config: TrainConfig, has_head: bool) -> float:
     return config.teacher.hidden_weight or (0.0 if has_head else 1.0)
 
 
-def choose_teacher(config: TrainConfig, device: torch.device) -> TeacherSpec:
+def choose_teacher(config: TrainConfig, resume: ResumePoint, device: torch.device) -> TeacherSpec:
     asked, spec = config.teacher, None
+    cache = Cache.open(asked.cache) if asked.cache else None
     if asked.model:
-        saved = open_teacher(asked.model, config)
-        spec, shards = _describe(saved), config.parallel.layer_shards
+        earlier = cache.fingerprint if cache else _earlier_fingerprint(config, resume)
+        saved = _hints(config).open(asked.model, prefer=has_fingerprint(earlier))
+        spec, shards = describe_teacher(saved), config.parallel.layer_shards
         if asked.ranks > shards * (depth := saved.config.num_hidden_layers):
             each = f" can use, at {shards} ranks to a stage" * (shards > 1)
             raise InputError(
                 f"--teacher_ranks {asked.ranks} is more than the teacher's {depth} layers{each}"
             )
-    if asked.cache:
+    if cache:
         if spec and not spec.heads:
             raise InputError(
                 f"--teacher_cache holds only masked tokens, but {spec.origin} has no masked-LM "
                 "head and teaches at all tokens; leave the flag out"
             )
-        cache = Cache.open(asked.cache)
         cache.check_gives(teacher_divergence(config), asked.hidden_weight, config.data)
         spec = dataclasses.replace(spec or TeacherSpec.of_cache(cache), cache=cache)
         if spec.fingerprint != cache.fingerprint:
@@ -75,13 +83,27 @@ def choose_teacher(config: TrainConfig, device: torch.device) -> TeacherSpec:
     return dataclasses.replace(spec, precision=precision)
 
 
-def _describe(saved: SavedModel) -> TeacherSpec:
-    if not saved.config.unpadded:  # It may have parts that were not saved.
-        return TeacherSpec.of_model(saved.origin, saved.model(needs_head=False), saved.vocabulary)
-    model = saved.blank(needs_head=False)
-    weights = saved.stream(sorted(model.state_dict()), saved.config)
+def describe_teacher(saved: SavedModel) -> TeacherSpec:
+    if saved.config.unpadded:
+        model = saved.blank(needs_head=False)
+        weights = saved.stream(sorted(model.state_dict()), saved.config)
+    else:  # It may have parts that were not saved.
+        model = saved.model(needs_head=False)
+        weights = iter(sorted(model.state_dict().items()))
     digest = fingerprint(saved.config, ((name, weight.float()) for name, weight in weights))
-    return TeacherSpec(saved.origin, saved.config, model.heads, saved.vocabulary, digest)
+    spec = TeacherSpec(saved.origin, saved.config, model.heads, saved.vocabulary, digest)
+    return dataclasses.replace(spec, team=saved.pick and saved.pick.team, description=str(saved))
+
+
+def has_fingerprint(digest: str | None) -> Callable[[SavedModel], bool] | None:
+    """For `open_model`, so that a job keeps its teacher when the teacher's run has gone on."""
+    return (lambda saved: describe_teacher(saved).fingerprint == digest) if digest else None
+
+
+def _earlier_fingerprint(config: TrainConfig, resume: ResumePoint) -> str | None:
+    if not resume.snapshot or resume.begins_phase or "teacher" in config.checkpoint.allowed_changes:
+        return None
+    return (resume.snapshot.settings.get("teacher") or "").partition(",")[0]
 
 
 def build_teacher_rank(
@@ -93,7 +115,7 @@ def build_teacher_rank(
 ) -> TeacherRank:
     """For one of the job's last ranks. It reads only its own part of its own layers."""
     saved, ranks, shards = (
-        open_teacher(spec.origin, config),
+        open_teacher(spec, config),
         config.teacher.ranks,
         config.parallel.layer_shards,
     )
@@ -131,7 +153,7 @@ def _source(
         arrays = {} if spec.cache.top_k else spec.cache.read_decoder()
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         return lambda _, cached: cached, placed(**tensors) if tensors else None
-    saved, decoder = open_teacher(spec.origin, config), None
+    saved, decoder = open_teacher(spec, config), None
     decodes = bool(spec.heads) and spec.config.unpadded
     if decodes and (config.teacher.ranks or classes != spec.config.vocab_size):
         table = "words.weight" if spec.config.tie_word_embeddings else "mlm.decoder.weight"

@@ -89,7 +89,7 @@ def export_once(config: TrainConfig) -> None:
     run = config.checkpoint.output
     if not holds(run / _EXPORT, "config.json"):
         with output_folder(run / _EXPORT) as folder:
-            export(open_model(str(run), config.job_teams[0]), folder)
+            export(open_model(str(run)), folder)
     print(f"{run / _EXPORT} holds the model, for transformers' from_pretrained", flush=True)
 
 
