@@ -126,7 +126,7 @@ def test_evaluate_agrees_with_the_run_and_with_transformers(finished, assets, pr
 
 
 def test_training_starts_from_a_hugging_face_folder_or_a_run(finished, train, tmp_path):
-    main(["export", str(finished), "--output_dir", str(tmp_path / "model")])
+    main(["export", str(finished), "--team=0", "--output_dir", str(tmp_path / "model")])
     still = {"config_file": None, "learning_rate": 0, "max_steps": 1, "num_teams": 2}
     train(2, init_checkpoint=tmp_path / "model", output_dir=tmp_path / "a", **still).succeeds()
     train(2, init_checkpoint=finished, output_dir=tmp_path / "b", **still).succeeds()
