@@ -17,7 +17,7 @@ from codistill.data.hdf5 import Limits
 from codistill.data.loader import Request, Samples, prefetch
 from codistill.data.masking import Masker
 from codistill.data.shards import Reader, find_shards
-from codistill.data.text import find_text_files, read_sentences
+from codistill.data.text import find_text_files, read_documents, sentences_of
 from codistill.data.vocabulary import Vocabulary
 from codistill.models.batch import Batch
 
@@ -72,7 +72,8 @@ def main() -> None:
         shards_of(options.text, shards := Path(scratch, "shards"), "--vocab_size=30522")
         vocabulary, rounds = Vocabulary.read(shards / "vocab.txt"), range(options.rounds)
         files = find_text_files([options.text], exclude=shards)
-        sentences = [s for file in files for s in read_sentences(file, "auto", "text") if s]
+        documents = (each for file in files for each in read_documents(file, "auto", "text"))
+        sentences = [s for text, layout in documents for s in sentences_of("\n".join(text), layout)]
         for copies in (1, 5):
             flags = f"--vocab_file={shards / 'vocab.txt'}", f"--dupe_factor={copies}"
             ratios = [

@@ -14,8 +14,8 @@ from throughput import spread
 
 from codistill.data.hdf5 import Limits
 from codistill.data.loader import Request
-from codistill.data.text import find_text_files, read_paragraphs
-from codistill.data.tokenize import passages
+from codistill.data.split import excerpts
+from codistill.data.text import find_text_files, read_documents
 from codistill.data.tokenizer import open_vocabulary
 from codistill.data.tokens import Header
 from codistill.data.vocabulary import Vocabulary
@@ -94,8 +94,8 @@ def main() -> None:
                 about = f"{rows} × {length}{', whole words' * whole_words}, one of {among}"
                 print(f"loader, {about}: {spread(speeds, '{:.1f}M')} tokens a second", flush=True)
 
-        paragraphs = (each for file in files for each in read_paragraphs(file, "auto", "text"))
-        texts = [text for _, text in passages(paragraphs)]
+        documents = (each for file in files for each in read_documents(file, "auto", "text"))
+        texts = [excerpt.text for excerpt in excerpts(documents)]
         ratios = [
             prepare(options.text, scratch / str(n), options.tokenizer)[0]
             / tokenise(texts, vocabulary)

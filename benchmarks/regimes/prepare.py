@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from codistill import cli
-from codistill.data.text import find_text_files, read_sentences
+from codistill.data.text import find_text_files, read_documents, sentences_of
 
 SENTENCES_IN_A_PASSAGE, HELD_OUT_PASSAGES, SCARCE_PASSAGES = 20, 100, 20
 COMMON = "--max_seq_length=32 --masked_lm_prob=0.2 --test_fraction=0 --text_layout=sentences"
@@ -15,7 +15,8 @@ COMMON = "--max_seq_length=32 --masked_lm_prob=0.2 --test_fraction=0 --text_layo
 def splits(files: list[Path]) -> dict[str, list[list[str]]]:
     passages = []
     for path in files:
-        sentences = filter(None, read_sentences(path, "auto", "text"))
+        documents = read_documents(path, "auto", "text")
+        sentences = (s for text, layout in documents for s in sentences_of("\n".join(text), layout))
         while passage := list(islice(sentences, SENTENCES_IN_A_PASSAGE)):
             passages.append(passage)
     random.Random(0).shuffle(passages)

@@ -22,6 +22,7 @@ from codistill.data.pairs import Pair, Span, make_pairs
 from codistill.data.prepare_config import PrepareConfig
 from codistill.data.rows import Rows
 from codistill.data.spool import partition, read_spool
+from codistill.data.text import sentences_of
 from codistill.data.vocabulary import Vocabulary
 from codistill.data.words import WordCache
 from codistill.utils.errors import InputError
@@ -83,8 +84,9 @@ class ShardMaker:
     def tokenise(self, entries: np.ndarray) -> list[Span]:
         spans, words = [], _word_cache(self.vocabulary)
         for passage in read_spool(self.spool, entries):
-            if sentences := list(filter(None, words.encode(passage.text.split("\n")))):
-                spans.append(Span(sentences, *passage[1:]))
+            encoded = words.encode(sentences_of(passage.text, passage.layout))
+            if sentences := list(filter(None, encoded)):
+                spans.append(Span(sentences, passage.document, passage.start, passage.stop))
         return spans
 
     def write_training(

@@ -1,6 +1,6 @@
 """Raw text to a vocabulary and shards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ from codistill.data.coverage import Unknown, check_coverage
 from codistill.data.examples import write_pairs
 from codistill.data.prepare_config import PrepareConfig
 from codistill.data.pretrained import PretrainedTokenizer
-from codistill.data.spool import PASSAGE_CHARACTERS, read_spool, sentence_passages, write_spool
-from codistill.data.text import find_text_files, read_paragraphs, read_sentences
-from codistill.data.tokenize import passages, write_tokens
+from codistill.data.split import excerpts, hold_out
+from codistill.data.spool import Excerpt, read_spool, write_spool
+from codistill.data.text import Document, find_text_files, read_documents
+from codistill.data.tokenize import write_tokens
 from codistill.data.tokenizer import find_vocabulary, has_vocabulary, open_vocabulary
 from codistill.data.tokens import SUFFIX
 from codistill.data.vocabulary import VOCABULARY_FILES, Vocabulary
@@ -25,7 +26,6 @@ from codistill.utils.files import Encoding
 from codistill.utils.host import exit_on_signal
 
 # Past these sizes, more text does not mean more memory.
-MAX_HELD_OUT_BYTES = 2 << 20
 MAX_VOCABULARY_BYTES = 128 << 20
 COVERAGE_BYTES = 128 << 10
 
@@ -71,14 +71,13 @@ def prepare(
     with exit_on_signal(), output_folder(config.output_dir) as output, staged(output) as scratch:
         _check_unused(output, given)
         spool = scratch / ".passages"
-        text = _read(files, config, read_sentences if pairs else read_paragraphs)
-        index = write_spool((sentence_passages if pairs else passages)(text), spool, config.seed)
+        index = write_spool(_counted(excerpts(_read(files, config))), spool, config.seed)
         if pairs and len(index) < 2:
             raise InputError(
                 f"too little text in {', '.join(map(str, config.text))}: sentence pairs need two "
-                f"documents, or one of over {PASSAGE_CHARACTERS:,} characters"
+                "documents, or a longer one"
             )
-        test, training = _hold_out(index, config.test_fraction, least=1 + pairs)
+        test, training = hold_out(index, config.test_fraction)
         vocabulary = given or _train_vocabulary(spool, training, config, max_vocab_size)
         sample = read_spool(spool, _first(training, COVERAGE_BYTES))
         unknown = check_coverage(vocabulary, [passage.text for passage in sample])
@@ -103,33 +102,21 @@ def _check_unused(output: Path, given: Vocabulary | None) -> None:
         raise InputError(f"{used[0]} already exists; choose another --output_dir, or remove it")
 
 
-def _read(
-    files: list[Path], config: PrepareConfig, reader: Callable[..., Iterator[str | None]]
-) -> Iterator[str | None]:
+def _read(files: list[Path], config: PrepareConfig) -> Iterator[Document]:
     encoding = Encoding(config.encoding, config.encoding_errors)
-    how = config.text_layout, config.text_key, encoding
+    for file in files:
+        document = None
+        for document in read_documents(file, config.text_layout, config.text_key, encoding):
+            yield document
+        if document is None:
+            logger.warning(f"{file} has no text")
+
+
+def _counted(text: Iterator[Excerpt]) -> Iterator[Excerpt]:
     with tqdm(desc="reading", unit="B", unit_scale=True, disable=None) as progress:
-        for file in files:
-            empty = True
-            for text in reader(file, *how):
-                if text:
-                    progress.update(len(text))
-                    empty = False
-                yield text
-            if empty:
-                logger.warning(f"{file} has no text")
-
-
-def _hold_out(index: np.ndarray, fraction: float, least: int) -> tuple[np.ndarray, np.ndarray]:
-    """Split the shuffled index. Random pairs need at `least` two passages on either side."""
-    if not fraction or len(index) < 2 * least:
-        return index[:0], index
-    sizes = index["size"].cumsum()
-    count = max(least, int(np.searchsorted(sizes, min(fraction * sizes[-1], MAX_HELD_OUT_BYTES))))
-    # Identical passages have one key, and must stay on one side.
-    count = int(np.searchsorted(index["key"], index["key"][count - 1], side="right"))
-    count *= 2 * count <= len(index)
-    return index[:count], index[count:]
+        for excerpt in text:
+            progress.update(len(excerpt.text))
+            yield excerpt
 
 
 def _first(entries: np.ndarray, size: int) -> np.ndarray:

@@ -4,74 +4,60 @@ from array import array
 from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
-# Several times the longest sequence, and the same for every --max_seq_length, so that shards
-# for both phases hold out the same text.
-PASSAGE_CHARACTERS = 8192
+from codistill.data.prepare_config import LayoutName
 
-INDEX = np.dtype([("key", "u8"), ("offset", "u8"), ("size", "u8"), ("document", "u8")])
-"""One passage: a seeded hash of its text, where it lies in the spool, and its document."""
+INDEX = np.dtype([(name, "u8") for name in ("key", "offset", "size", "document", "layout", "lot")])
+"""One passage: a seeded hash of its text, where it lies in the spool, and its `Excerpt`'s rest."""
+
+_LAYOUTS = get_args(LayoutName)
 
 
-class Passage(NamedTuple):
+class Excerpt(NamedTuple):
     """A stretch of one document."""
 
     text: str
     document: int
+    layout: LayoutName
+    lot: int
+    """A hash that decides whether it is held out."""
+
+
+class Passage(NamedTuple):
+    """An excerpt that was read back."""
+
+    text: str
+    document: int
+    layout: LayoutName
     start: int
     stop: int
     """Where it lies in the spool. The passage that continues it starts here."""
 
 
-def write_spool(passages: Iterable[tuple[int, str]], path: Path, seed: int) -> np.ndarray:
-    """Store passages, each given with its document. Return the index, shuffled by key."""
+def write_spool(excerpts: Iterable[Excerpt], path: Path, seed: int) -> np.ndarray:
+    """Store the excerpts, and return their index, shuffled by key."""
     index, salt = array("Q"), str(seed).encode()
     with path.open("wb") as spool:
-        for document, passage in passages:
-            text = passage.encode(errors="ignore")
-            key = int.from_bytes(blake2b(text, digest_size=8, key=salt).digest(), "little")
-            index.extend((key, spool.tell(), len(text), document))
-            spool.write(text)
+        for text, document, layout, lot in excerpts:
+            data = text.encode()
+            key = int.from_bytes(blake2b(data, digest_size=8, key=salt).digest(), "little")
+            index.extend((key, spool.tell(), len(data), document, _LAYOUTS.index(layout), lot))
+            spool.write(data)
     entries = np.frombuffer(index, INDEX)
     entries.sort(order=["key", "offset"])
     return entries
 
 
-def sentence_passages(sentences: Iterable[str | None]) -> Iterator[tuple[int, str]]:
-    """From sentences, among which None ends a document, to passages with a sentence a line."""
-    passage: list[str] = []
-    document = size = 0
-    for sentence in sentences:
-        for part in _bounded(sentence) if sentence else [None]:
-            if part:
-                passage.append(part)
-                size += len(part)
-            if passage and (part is None or size >= PASSAGE_CHARACTERS):
-                yield document, "\n".join(passage)
-                passage, size = [], 0
-        document += sentence is None
-
-
-def _bounded(sentence: str) -> Iterator[str]:
-    """Text with no punctuation can be one enormous sentence; cut that at spaces."""
-    start = 0
-    while len(sentence) - start > PASSAGE_CHARACTERS:
-        limit = start + PASSAGE_CHARACTERS
-        stop = sentence.rfind(" ", start, limit) + 1 or limit
-        yield sentence[start:stop]
-        start = stop
-    yield sentence[start:]
-
-
 def read_spool(path: Path, entries: np.ndarray) -> Iterator[Passage]:
     with path.open("rb", buffering=0) as spool:
         for entry in entries:
-            _, offset, size, document = entry.item()
+            _, offset, size, document, layout, _ = entry.item()
             spool.seek(offset)
-            yield Passage(spool.read(size).decode(), document, offset, offset + size)
+            text = spool.read(size).decode()
+            yield Passage(text, document, _LAYOUTS[layout], offset, offset + size)
 
 
 def partition(entries: np.ndarray, size: int) -> list[np.ndarray]:

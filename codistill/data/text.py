@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice, pairwise
+from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from codistill.data.foreign import trainer_format
 from codistill.data.prepare_config import LayoutName
@@ -24,6 +24,8 @@ from codistill.utils.files import (
 
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARACTERS = 1 << 20
+_SPLIT_LINES = 200
+"""Splitting sentences is slow, so no more of the sample's lines are tried."""
 _WIDEST_WRAP = 135
 _LONGEST_PARAGRAPH = 1 << 16
 # WikiText's titles, and WikiExtractor's document tags.
@@ -31,6 +33,13 @@ _TITLE = re.compile(r"= [^=].* =|</doc>|<doc id=.*>")
 _SUBTITLE = re.compile(r"= = .* = =")
 _NOT_CORPUS = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
 _DATASETS_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+
+
+class Document(NamedTuple):
+    paragraphs: Iterator[str]
+    """They must be read before the next document is. A record is a single one."""
+    layout: LayoutName
+    """What a line of them is."""
 
 
 def find_text_files(
@@ -137,47 +146,39 @@ def _open(path: Path, encoding: Encoding | None) -> Iterator[InputFile]:
         yield file
 
 
-def read_paragraphs(
+def read_documents(
     path: Path, layout: LayoutName, text_key: str, encoding: Encoding | None = None
-) -> Iterator[str | None]:
-    """Stream a file's paragraphs, or its records whole, with one None after each document."""
+) -> Iterator[Document]:
+    """Stream a file's documents. Wrapped lines of plain text are joined."""
     with _open(path, encoding) as file:
         if found := find_format(file, [text_key]):
             for text in read_texts(file, found, text_key):
+                # JSON can hold half of a surrogate pair, which no tokenizer takes.
+                text = text if text.isascii() else text.encode(errors="ignore").decode()
                 if text and not text.isspace():
-                    # JSON can hold half of a surrogate pair, which no tokenizer takes.
-                    yield text if text.isascii() else text.encode(errors="ignore").decode()
-                    yield None
-            return
-        lines = file.lines()
-        sample = _sample(lines)
-        wrapped = layout == "wrapped" or (layout == "auto" and _is_wrapped(sample))
-        prose = _prose(chain(sample, lines), not wrapped and _blanks_end_documents(sample))
-        previous = None
-        for paragraph in _unwrapped(prose) if wrapped else prose:
-            if paragraph or (paragraph is None and previous):
-                yield paragraph
-                previous = paragraph
-
-
-def read_sentences(
-    path: Path, layout: LayoutName, text_key: str, encoding: Encoding | None = None
-) -> Iterator[str | None]:
-    """Stream a file's sentences, with None wherever a document ends."""
-    with _open(path, encoding) as file:
-        if found := find_format(file, [text_key]):
-            for text in read_texts(file, found, text_key):
-                record = [line.strip() for line in text.splitlines()]
-                # Few lines are weak evidence, and splitting a single sentence does no harm.
-                guess: LayoutName = "wrapped" if _is_wrapped(record) else "paragraphs"
-                prose = _prose(record, blank_ends_document=False)
-                yield from _sentences(prose, guess if layout == "auto" else layout)
+                    yield Document(iter([text]), layout)
             return
         lines = file.lines()
         sample = _sample(lines)
         layout = _detect_layout(sample) if layout == "auto" else layout
         prose = _prose(chain(sample, lines), layout != "wrapped" and _blanks_end_documents(sample))
-        yield from _sentences(prose, layout)
+        if layout == "wrapped":
+            prose, layout = _unwrapped(prose), "paragraphs"
+        for filled, paragraphs in groupby((each for each in prose if each != ""), bool):
+            if filled:
+                yield Document(filter(None, paragraphs), layout)
+
+
+def sentences_of(text: str, layout: LayoutName) -> list[str]:
+    """The sentences in a stretch of a `Document` that has this layout."""
+    lines = [line.strip() for line in text.splitlines()]
+    prose = _prose(lines, blank_ends_document=False)
+    if layout == "sentences":
+        return list(filter(None, prose))
+    # Few lines are weak evidence, and splitting a single sentence does no harm.
+    if layout == "wrapped" or (layout == "auto" and _is_wrapped(lines)):
+        prose = _unwrapped(prose)
+    return [sentence for line in filter(None, prose) for sentence in split_sentences(line)]
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
@@ -195,6 +196,7 @@ def _detect_layout(sample: Sequence[str]) -> LayoutName:
     if _is_wrapped(sample):
         return "wrapped"
     lines = [line for line in sample if line]
+    lines = lines[:: 1 + len(lines) // _SPLIT_LINES]
     several = sum(len(split_sentences(line)) > 1 for line in lines) > 0.2 * len(lines)
     return "paragraphs" if several else "sentences"
 
@@ -234,28 +236,9 @@ def _unwrapped(prose: Iterable[str | None]) -> Iterator[str | None]:
     for line in prose:
         if line:
             paragraph += f" {line}"
-        if not line or len(paragraph) > _LONGEST_PARAGRAPH:
+        long = len(paragraph) // _LONGEST_PARAGRAPH  # Some files have no blank lines at all.
+        if not line or long > 1 or (long and ends_sentence(line)):
             yield paragraph[1:]
             paragraph = ""
         if line is None:
             yield None
-
-
-def _sentences(prose: Iterable[str | None], layout: LayoutName) -> Iterator[str | None]:
-    paragraph = ""  # The wrapped lines so far.
-    for line in prose:
-        if not line:
-            yield from split_sentences(paragraph)
-            paragraph = ""
-            if line is None:
-                yield None
-        elif layout == "sentences":
-            yield line
-        elif layout == "paragraphs":
-            yield from split_sentences(line)
-        else:
-            paragraph += f" {line}"
-            if len(paragraph) > _LONGEST_PARAGRAPH:  # Some files have no blank lines at all.
-                *finished, last = split_sentences(paragraph)
-                yield from finished or [last]
-                paragraph = last if finished else ""

@@ -1,9 +1,7 @@
-"""The work of `prepare` for token shards: paragraphs to passages, and passages to tokens."""
+"""The work of `prepare` for token shards: passages to tokens."""
 
 import os
-import re
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,31 +14,9 @@ from codistill.data.tokens import SUFFIX, Header, write_shard
 from codistill.data.vocabulary import Vocabulary
 from codistill.utils.errors import InputError
 
-PASSAGE_CHARACTERS = 4096
-"""The unit that is held out. It is about twice a row of 512 tokens."""
 _BATCH_BYTES = 1 << 20
-_WORD_END = re.compile(r"(?<=\S)\s")
-
-
-def passages(paragraphs: Iterable[str | None]) -> Iterator[tuple[int, str]]:
-    """Each document's paragraphs, a line each, in parts that give the whole one's tokens.
-
-    A part ends where a word does, since no tokenizer joins a word to the space after it.
-    """
-    document, text, begun = 0, "", False
-    for paragraph in chain(paragraphs, [None]):
-        text += "\n" * begun + paragraph if paragraph else ""
-        begun, start = paragraph is not None, 0
-        while len(text) - start > 3 * PASSAGE_CHARACTERS:
-            end = _WORD_END.search(text, start + PASSAGE_CHARACTERS, start + 3 * PASSAGE_CHARACTERS)
-            stop = end.start() if end else start + 2 * PASSAGE_CHARACTERS
-            yield document, text[start:stop]
-            start = stop
-        text = text[start:]
-        if text and (not begun or len(text) >= PASSAGE_CHARACTERS):
-            yield document, text
-            text = ""
-        document += not begun
+# Shorter lines, such as headings, recur by chance and do not count as text in common.
+_DISTINCT_CHARACTERS = 60
 
 
 def write_tokens(
@@ -52,7 +28,8 @@ def write_tokens(
 ) -> tuple[int, int]:
     """Write shards beside the spool, and return how many tokens each split has.
 
-    Training text keeps its order. Held-out text is shuffled, so that its start is a sample.
+    Training text keeps its order. Held-out text is shuffled, so that its start is a sample, and
+    it loses the lines that the training text has too.
     """
     ids = vocabulary.special_ids
     header = Header(
@@ -68,28 +45,43 @@ def write_tokens(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
     tokenizer = vocabulary.text_tokenizer()
 
-    def write(entries: np.ndarray, split: str) -> int:
+    def write(entries: np.ndarray, split: str, edit: Callable[[str], str]) -> int:
         path = spool.with_name(f"corpus_{split}_0{SUFFIX}")
-        tokens = write_shard(path, header, _stream(spool, entries, tokenizer, ids)).tokens
+        tokens = write_shard(path, header, _stream(spool, entries, edit, tokenizer, ids)).tokens
         if not tokens:
             path.unlink()
         return tokens
 
+    lines = (line.strip() for each in read_spool(spool, test) for line in each.text.split("\n"))
+    held_out, shared = {line for line in lines if len(line) >= _DISTINCT_CHARACTERS}, set[str]()
+
+    def noted(text: str) -> str:
+        shared.update(held_out.intersection(map(str.strip, text.split("\n"))))
+        return text
+
+    def unshared(text: str) -> str:
+        kept = "\n".join(line for line in text.split("\n") if line.strip() not in shared)
+        return kept if kept.strip() else ""
+
     training.sort(order="offset")
-    if not (tokens := write(training, "training")):
+    if not (tokens := write(training, "training", noted)):
         raise InputError(f"there is no text in {', '.join(map(str, config.text))}")
-    return tokens, write(test, "test")
+    return tokens, write(test, "test", unshared)
 
 
 def _stream(
-    spool: Path, entries: np.ndarray, tokenizer: Tokenizer, special: dict[str, int]
+    spool: Path,
+    entries: np.ndarray,
+    edit: Callable[[str], str],
+    tokenizer: Tokenizer,
+    special: dict[str, int],
 ) -> Iterator[np.ndarray]:
     cls, sep, end = special["cls"], special["sep"], None
     total = int(entries["size"].sum())
     with tqdm(desc="tokenising", total=total, unit="B", unit_scale=True, disable=None) as progress:
         for batch in partition(entries, _BATCH_BYTES):
             read = list(read_spool(spool, batch))
-            encodings = tokenizer.encode_batch_fast([passage.text for passage in read])
+            encodings = tokenizer.encode_batch_fast([edit(passage.text) for passage in read])
             parts: list = []
             for passage, encoding in zip(read, encodings, strict=True):
                 if len(tokens := np.array(encoding.ids, np.int32)):

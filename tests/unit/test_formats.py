@@ -17,7 +17,7 @@ from harness import ROOT
 
 from codistill.data.records import read_records
 from codistill.data.shards import find_shards
-from codistill.data.text import find_text_files, read_paragraphs
+from codistill.data.text import find_text_files, read_documents
 from codistill.utils import files
 from codistill.utils.errors import InputError
 
@@ -60,7 +60,8 @@ COMPRESSORS = {
 
 def texts(*paths, key="text"):
     found = find_text_files(paths, exclude=ROOT / "nowhere")
-    return [text for file in found for text in read_paragraphs(file, "auto", key) if text]
+    documents = (each for file in found for each in read_documents(file, "auto", key))
+    return [text for document in documents for text in document.paragraphs]
 
 
 def saved(path, content):

@@ -10,7 +10,7 @@ from conftest import documents
 
 from codistill.data.pairs import Span, make_pairs
 from codistill.data.sentences import split_sentences
-from codistill.data.text import find_text_files, read_paragraphs, read_sentences
+from codistill.data.text import find_text_files, read_documents, sentences_of
 from codistill.utils.errors import InputError
 from codistill.utils.files import Encoding
 
@@ -20,10 +20,15 @@ ALL = [sentence for document in TEXTS for sentence in document]
 
 def read(path, content, layout="auto", encoding=None, errors="strict"):
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    found = [[]]
-    for sentence in read_sentences(path, layout, "text", Encoding(encoding, errors)):
-        found.append([]) if sentence is None else found[-1].append(sentence)
-    return [document for document in found if document]
+    return sentences_in(path, layout, "text", Encoding(encoding, errors))
+
+
+def sentences_in(path, *how):
+    return [sentences_of("\n".join(text), layout) for text, layout in read_documents(path, *how)]
+
+
+def paragraphs_in(path):
+    return [each for text, _ in read_documents(path, "auto", "text") for each in (*text, None)]
 
 
 def paragraphs(document):
@@ -106,13 +111,13 @@ def test_the_layout_of_hindi_is_found(tmp_path, width):
 )
 def test_paragraphs_and_the_ends_of_documents(tmp_path, content, expected):
     (path := tmp_path / "a.txt").write_text(content)
-    assert list(read_paragraphs(path, "auto", "text")) == expected
+    assert paragraphs_in(path) == expected
 
 
 def test_an_endless_paragraph_comes_in_pieces(tmp_path):
     text = " ".join(documents(1, sentences=4000)[0])
     (path := tmp_path / "a.txt").write_text(textwrap.fill(text))
-    *pieces, end = read_paragraphs(path, "auto", "text")
+    *pieces, end = paragraphs_in(path)
     assert (" ".join(pieces), end) == (text, None)
     assert max(map(len, pieces)) < 70_000 < len(text)
 
@@ -251,9 +256,8 @@ def test_linked_folders_are_read_once(tmp_path, caplog):
 
 
 def test_real_books_and_articles(corpus):
-    emma = list(read_sentences(corpus / "books" / "austen-emma.txt", "auto", "text"))
-    assert emma.count(None) == 1
+    (emma,) = sentences_in(corpus / "books" / "austen-emma.txt", "auto", "text")
     assert "From the expense of the child, however, he was soon relieved." in emma
     assert not any(sentence.endswith((" Mr.", " Mrs.")) for sentence in emma[:-1])
-    wiki = list(read_sentences(corpus / "wiki" / "wikitext-2-valid.txt", "auto", "text"))
-    assert wiki.count(None) == 60 + 1
+    wiki = sentences_in(corpus / "wiki" / "wikitext-2-valid.txt", "auto", "text")
+    assert len(wiki) == 60

@@ -1,7 +1,6 @@
 """Token shards: what they store, and the samples that are cut from them."""
 
 from collections import Counter
-from itertools import groupby
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import assert_same_rows
 
-from codistill.data import tokenize
 from codistill.data.hdf5 import Limits
 from codistill.data.loader import Request
 from codistill.data.mixture import Mixture
@@ -136,16 +134,6 @@ def test_a_mixture_keeps_to_its_weights_at_every_sample(weights, samples):
     now, following = (np.array(mixture.counts(n)) for n in (samples, samples + 1))
     assert sorted(following - now) == [0] * (len(weights) - 1) + [1]
     assert np.abs(now - samples * np.array(weights) / sum(weights)).max() < len(weights)
-
-
-@given(st.lists(st.none() | st.text("ab \n", min_size=1, max_size=60), max_size=12))
-def test_passages_add_up_to_their_documents(paragraphs):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tokenize, "PASSAGE_CHARACTERS", 5)
-        parts = list(tokenize.passages(paragraphs))
-    documents = ["\n".join(run) for given, run in groupby(paragraphs, bool) if given]
-    joined = ["".join(text for _, text in run) for _, run in groupby(parts, lambda part: part[0])]
-    assert joined == documents and all(0 < len(text) <= 15 for _, text in parts)
 
 
 @pytest.mark.parametrize(
