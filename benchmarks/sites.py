@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from codistill.cli.train import parse_train_config
-from codistill.storage.bucket import Bucket
+from codistill.storage.store import Store
 from codistill.sync.ledger import Ledger, Record, Update, Work
 from codistill.trainer.loop import Trainer
 from codistill.utils.urls import location
@@ -96,7 +96,7 @@ class Run:
         return self.rows(0, "eval_mlm_loss")[-1]["eval_mlm_loss"]
 
     def records(self) -> Iterator[Record]:
-        ledger = Ledger(Bucket(location(self.url)), 0)
+        ledger = Ledger(Store(location(self.url)), 0)
         numbers = count(1)
         while record := ledger.record(next(numbers)):
             yield record

@@ -1,5 +1,6 @@
 """Removing snapshots. Only what this program wrote, and knows to be replaced, ever goes."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,40 +8,50 @@ from codistill.checkpoint.best import best_first, has_diverged
 from codistill.checkpoint.snapshot import MARKER, UNFINISHED, Snapshot, snapshot_folders
 from codistill.checkpoint.source import SOURCE_FILE
 from codistill.data.vocabulary import VOCABULARY_FILES
+from codistill.storage.store import Store
 from codistill.utils.errors import InputError, logger
 
-OUR_FILES = (
-    MARKER,
-    "team.[0-9]*.model.safetensors",
-    "team.[0-9]*.state.safetensors",
-    *VOCABULARY_FILES,
-    SOURCE_FILE,
-    ".*.partial",
-    ".tmp??????",  # safetensors' own scratch files
-    UNFINISHED,
-)
+_SCRATCH = re.compile(r"\.tmp\w{6}")  # safetensors' own
+_PART = re.compile(r"team\.(0|[1-9]\d*)\.(model|state)\.safetensors")
 
 
-def discard(folder: Path) -> None:
-    """Anything that the user put in the folder stays, and so does a folder behind a link."""
-    if folder.is_symlink():
+def discard(folder: Store) -> None:
+    """Anything that the user put in the folder stays, and so does a folder behind a link.
+
+    The marker lists a snapshot's files. One that never had a marker is known by its files' names.
+    """
+    if isinstance(folder.root, Path) and folder.root.is_symlink():
         return
-    (folder / UNFINISHED).touch()
-    for pattern in OUR_FILES:  # The marker first, so that it never looks whole in part.
-        for path in folder.glob(pattern):
-            path.unlink(missing_ok=True)
-    with suppress(OSError):
-        folder.rmdir()
+    manifest = folder.read_json(MARKER) or folder.read_json(UNFINISHED) or {}
+    is_ours = manifest["files"].__contains__ if "files" in manifest else _has_our_name
+    names = list(filter(is_ours, folder.list()))
+    if folder.exists(MARKER):  # It goes first, so that the snapshot never looks whole in part.
+        folder.rename(MARKER, UNFINISHED)
+    folder.remove(*names, UNFINISHED)
+    folder.remove_if_empty()
+
+
+def _has_our_name(name: str) -> bool:
+    if unfinished := re.fullmatch(r"\.(.+)\.partial", name):
+        name = unfinished[1]
+    known = name in (MARKER, SOURCE_FILE, *VOCABULARY_FILES)
+    return known or bool(_PART.fullmatch(name) or _SCRATCH.fullmatch(name))
+
+
+def own_snapshots(run: Path) -> list[Snapshot]:
+    """The whole ones, newest first. A copy under another step's name is the user's."""
+    snapshots = []
+    for step, folder in snapshot_folders(run).items():
+        with suppress(InputError):
+            if (snapshot := Snapshot.open(folder)).position.step == step:
+                snapshots.append(snapshot)
+    return snapshots
 
 
 def prune(run: Path, keep: int, last_finite_step: int) -> None:
-    snapshots = []
-    for folder in snapshot_folders(run).values():
-        with suppress(InputError):
-            snapshots.append(Snapshot.open(folder))
-    for snapshot in surplus(snapshots, keep, last_finite_step):
+    for snapshot in surplus(own_snapshots(run), keep, last_finite_step):
         try:
-            discard(snapshot.folder)
+            discard(Store(snapshot.folder))
         except OSError as error:
             logger.warning(f"cannot remove {snapshot.folder} ({error.strerror}); training goes on")
 

@@ -8,16 +8,15 @@ from codistill.checkpoint.huggingface import write_folder
 from codistill.checkpoint.loading import SavedModel
 from codistill.data.vocabulary import Vocabulary
 from codistill.models.families import BertConfig, ModernConfig, RobertaConfig
-from codistill.storage.local import STAGING, staged
-from codistill.utils.errors import InputError, logger
+from codistill.storage.outputs import output_folder
+from codistill.utils.errors import logger
 from codistill.utils.host import exit_on_signal
+from codistill.utils.urls import Location
 
 
-def export(saved: SavedModel, folder: Path) -> None:
+def export(saved: SavedModel, place: Location) -> None:
     weights = saved.fitted(saved.config, logger.warning)
-    with exit_on_signal(), staged(folder) as scratch:
-        if any(path.name != STAGING for path in folder.iterdir()):
-            raise InputError(f"{folder} is not empty; choose another --output_dir")
+    with exit_on_signal(), output_folder(place) as scratch:
         _write(saved, weights, scratch)
 
 

@@ -8,7 +8,6 @@ A second thread on each node removes local snapshots, so that a store that hangs
 
 import json
 import math
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -20,18 +19,17 @@ from typing import Any
 
 from torch.distributed import DistError, Store
 
-from codistill.checkpoint.cleanup import surplus
-from codistill.checkpoint.resume import committed
+from codistill.checkpoint.cleanup import discard, own_snapshots, surplus
 from codistill.checkpoint.snapshot import (
     MARKER,
     RUN_RECORD,
     Snapshot,
     snapshot_folder,
     snapshot_folders,
+    snapshot_name,
 )
 from codistill.checkpoint.stored import StoredRun
-from codistill.storage.local import write_text
-from codistill.storage.remote import put
+from codistill.storage.local import remove_scratch, write_text
 from codistill.utils.errors import InputError, explain, logger
 
 GROWING_FILES = (RUN_RECORD, "metrics.*.jsonl", "trackers/*.json", "tensorboard/*/events.*")
@@ -65,7 +63,7 @@ class Mirror:
         self, run: StoredRun, folder: Path, job: str, sent: dict[str, str], store: Store, rank: int
     ) -> None:
         """`sent` has the `stamps` of the files that the store has, such as other nodes' metrics."""
-        self.run, self.folder, self.job, self.sent = run, folder, job, sent
+        self.run, self.folder, self.claim, self.sent = run, folder, run.claim(job), sent
         self.store, self.rank = store, rank
         self._keys = (f"mirror/{job}/{number}" for number in count())
         self._needed_key = f"mirror/{job}/needed"
@@ -94,19 +92,19 @@ class Mirror:
 
     def send(self, step: int = 0, names: Sequence[str] = ()) -> None:
         """Upload those of a snapshot's files that are here, after the metrics that lead to it."""
-        for name, stamp in stamps(self.folder).items():
-            if self.sent.get(name) != stamp:
-                put(self.folder / name, self.run.url / name)
-                self.sent[name] = stamp
-        for name in names:
-            if (path := snapshot_folder(self.folder, step) / name).exists():
-                put(path, self.run.folder(step) / name)
+        found = stamps(self.folder).items()
+        grown = {name: stamp for name, stamp in found if self.sent.get(name) != stamp}
+        self.claim.write({name: self.folder / name for name in grown})
+        self.sent.update(grown)
+        for name in (f"{snapshot_name(step)}/{name}" for name in names):
+            if (self.folder / name).exists():
+                self.claim.write({name: self.folder / name})
 
     def free(self, through: float = math.inf, needed: Sequence[int] = ()) -> None:
         """Remove the local snapshots up to a step, apart from those that are yet to be sent."""
         for step, folder in snapshot_folders(self.folder).items():
             if step <= through and step not in needed:
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_scratch(folder)
 
     def _keep_tidy(self) -> None:
         while not wait([self._outcome], _ROUND_SECONDS).done:
@@ -127,7 +125,7 @@ class Mirror:
         """What went wrong, if anything."""
         try:
             self.send(*order)
-        except OSError as error:
+        except (OSError, InputError) as error:
             return explain(error)
         return None
 
@@ -143,9 +141,8 @@ class LeadingMirror(Mirror):
     def __init__(self, *node: Any, followers: Sequence[int], keep: int) -> None:
         super().__init__(*node)
         self.followers, self.keep = followers, keep
-        here = filter(None, map(committed, snapshot_folders(self.folder).values()))
-        self._snapshots = {snapshot.position.step: snapshot for snapshot in here}
-        self._stored = {step for step, files in self.run.snapshots().items() if MARKER in files}
+        self._snapshots = {each.position.step: each for each in own_snapshots(self.folder)}
+        self._stored = self.run.committed_steps()
         self._begun: set[int] = set()
         self._sending: int | None = None
         self._lock = threading.Lock()  # For `_snapshots` and `_sending`, which both threads use.
@@ -202,7 +199,7 @@ class LeadingMirror(Mirror):
             self._announcements += 1
 
     def _round(self) -> None:
-        self._check_job()
+        self.claim.check()
         with self._lock:
             step = self._sending = max(self._unsent, default=None)
         if step is None:
@@ -225,8 +222,7 @@ class LeadingMirror(Mirror):
         self._send_everywhere(step, names)
         if self.run.lacking(snapshot):
             return False
-        self._check_job()
-        self.run.commit(snapshot)
+        self.run.commit(snapshot, self.claim)
         return True
 
     def _prune(self) -> None:
@@ -235,7 +231,8 @@ class LeadingMirror(Mirror):
             abandoned = self._begun - self._snapshots.keys()
             replaced = self._surplus(self._stored & self._snapshots.keys())
         for step in sorted(replaced | abandoned):
-            self.run.discard(step)
+            self.claim.check()
+            discard(self.run.store / snapshot_name(step))
             with self._lock:
                 self._snapshots.pop(step, None)
             self._stored.discard(step)
@@ -247,13 +244,6 @@ class LeadingMirror(Mirror):
         snapshots = [self._snapshots[step] for step in sorted(steps, reverse=True)]
         return {s.position.step for s in surplus(snapshots, self.keep, self._last_finite_step)}
 
-    def _check_job(self) -> None:
-        if self.run.job() not in (self.job, None):
-            raise InputError(
-                f"another job has started in {self.run.url}, so this one stops; give each job its "
-                "own --output_dir"
-            )
-
     def _send_everywhere(self, *order: Any) -> None:
         self.store.set(key := next(self._keys), json.dumps(order))
         replies = [f"{key}/{rank}" for rank in self.followers]
@@ -261,4 +251,5 @@ class LeadingMirror(Mirror):
         for each in (key, *replies):
             self.store.delete_key(each)
         if fault := next(filter(None, faults), None):
+            self.claim.check()
             raise OSError(fault)

@@ -1,7 +1,6 @@
 """The output folder: one job at a time, one run, and nothing of another's overwritten."""
 
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,17 @@ from codistill.checkpoint.changes import refuse_changes
 from codistill.checkpoint.cleanup import discard
 from codistill.checkpoint.config import CheckpointConfig
 from codistill.checkpoint.snapshot import (
+    MARKER,
     RUN_RECORD,
     UNFINISHED,
     RunRecord,
-    is_partial,
     snapshot_folders,
+    snapshot_name,
+    step_of,
 )
 from codistill.metrics.jsonl import metrics_files
-from codistill.storage.local import lock, numbered, write_json
+from codistill.storage.local import lock, write_json
+from codistill.storage.store import Store
 from codistill.utils.errors import InputError, logger
 from codistill.utils.files import read_json
 from codistill.utils.urls import Location
@@ -52,26 +54,26 @@ def check_folder(config: CheckpointConfig, settings: dict[str, Any]) -> None:
         refuse_changes(record["settings"], settings, config, folder)
 
 
-def claim(folder: Path, record: RunRecord, step: int) -> None:
-    """Make the folder that of a run at `step`. Later snapshots are set aside, not deleted."""
+def go_back(run: Store, step: int, metrics: Sequence[Path]) -> None:
+    """Make it the folder of a run at `step`. Later snapshots are set aside, not deleted."""
     later = []
-    for number, snapshot in snapshot_folders(folder).items():
-        if is_partial(snapshot) and (snapshot / UNFINISHED).exists():
-            discard(snapshot)
-        if number > step and snapshot.exists():
-            later.append(snapshot)
-    metrics = used_metrics(folder)
-    if later or (metrics and not step):
-        aside = numbered(folder / "set-aside")
-        (aside / "snapshots").mkdir(parents=True)
-        for path in metrics:
-            shutil.copy(path, aside)
-        for snapshot in later:
-            snapshot.rename(aside / "snapshots" / snapshot.name)
-        logger.warning(
-            f"moved the metrics and {len(later)} snapshot(s) later than step {step} to {aside}"
-        )
-    write_record(folder, record)
+    for number in sorted({step_of(name) or 0 for name in run.list("snapshots")}):
+        folder = run / snapshot_name(number)
+        if folder.list().keys() & {UNFINISHED, MARKER} == {UNFINISHED}:
+            discard(folder)
+        if number > step and folder.list():
+            later.append(snapshot_name(number))
+    if not later and (step or not metrics):
+        return
+    aside = run.unused_name("set-aside")
+    for path in metrics:
+        run.copy(path.name, f"{aside}/{path.name}")
+    for name in later:
+        run.move_folder(name, f"{aside}/{name}", MARKER)
+    logger.warning(
+        f"moved the metrics and {len(later)} snapshot(s) later than step {step} to "
+        f"{run.place(aside)}"
+    )
 
 
 def used_metrics(folder: Path) -> list[Path]:
@@ -79,5 +81,4 @@ def used_metrics(folder: Path) -> list[Path]:
 
 
 def write_record(folder: Path, record: RunRecord) -> None:
-    about = {"format": FORMAT_VERSION, "marks_unfinished": True}
-    write_json(folder / RUN_RECORD, about | record._asdict())
+    write_json(folder / RUN_RECORD, {"format": FORMAT_VERSION} | record._asdict())

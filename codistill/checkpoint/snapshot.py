@@ -17,6 +17,7 @@ from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.models.config import BertConfig, parse_config
 from codistill.optim.config import ScheduleConfig
 from codistill.storage.local import write_json
+from codistill.storage.store import Store
 from codistill.utils.errors import InputError
 from codistill.utils.files import read_json
 from codistill.utils.options import build
@@ -118,7 +119,7 @@ class Snapshot:
         marker = {"format": FORMAT_VERSION} | dataclasses.asdict(self)
         del marker["folder"]
         write_json(self.folder / MARKER, marker | {"sha256": _digest(marker)})
-        (self.folder / UNFINISHED).unlink(missing_ok=True)
+        Store(self.folder).remove(UNFINISHED)
 
     @property
     def name(self) -> str:
@@ -162,13 +163,7 @@ def is_partial(folder: Path) -> bool:
     """Whether a job is writing or removing this snapshot, or was killed while it did."""
     if (folder / MARKER).exists():
         return False
-    if (folder / UNFINISHED).exists() or not any(folder.glob("*.safetensors")):
-        return True
-    # Runs from before that file was used can only be taken to have one partial snapshot.
-    run = folder.parent.parent
-    unmarked = [each for each in snapshot_folders(run).values() if not (each / MARKER).exists()]
-    record = run / RUN_RECORD
-    return unmarked == [folder] and record.exists() and "marks_unfinished" not in read_json(record)
+    return (folder / UNFINISHED).exists() or not any(folder.glob("*.safetensors"))
 
 
 def part_name(team: int, kind: Kind) -> str:

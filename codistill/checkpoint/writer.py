@@ -34,7 +34,7 @@ from codistill.checkpoint.streamed import save_streamed
 from codistill.data.vocabulary import VOCABULARY_FILES, Vocabulary
 from codistill.distributed.dtensor import whole
 from codistill.metrics.jsonl import metrics_path
-from codistill.storage.local import atomic, sync
+from codistill.storage.local import atomic, remove_scratch, sync
 from codistill.utils.errors import InputError
 
 Part = Mapping[Kind, Mapping[str, Tensor]]
@@ -148,7 +148,7 @@ class SnapshotWriter:
         except OSError as error:
             if not (folder / MARKER).exists():
                 for path in paths.values():
-                    path.unlink(missing_ok=True)
+                    remove_scratch(path)
             raise InputError(
                 f"cannot write {folder}: {error.strerror}. Earlier snapshots are whole; "
                 "make room or mend the folder, then run the same command again"

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codistill.cli.model_choice import ModelChoice
-from codistill.storage.copies import output_folder
 from codistill.utils.flags import parse
 from codistill.utils.options import option
 from codistill.utils.urls import Location
@@ -20,6 +19,5 @@ def run(argv: Sequence[str]) -> None:
     from codistill.checkpoint.export import export
 
     saved = config.open()
-    with output_folder(config.output_dir) as folder:
-        export(saved, folder)
+    export(saved, config.output_dir)
     print(f"exported {saved.origin} to {config.output_dir}")

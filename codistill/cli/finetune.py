@@ -11,7 +11,8 @@ from pathlib import Path
 from codistill.cli.model_choice import ModelChoice
 from codistill.distributed.environment import launched
 from codistill.eval.task_config import FinetuneConfig, TaskConfig
-from codistill.storage.local import STAGING, staged, write_json, write_text
+from codistill.storage.local import write_json, write_text
+from codistill.storage.outputs import output_folder
 from codistill.utils.errors import InputError
 from codistill.utils.flags import parse
 from codistill.utils.host import exit_on_signal
@@ -36,9 +37,7 @@ def run(argv: Sequence[str]) -> None:
 
     task, progress = read_task(config.task), Progress("fine-tuning")
     progress.note(task.describe())
-    with exit_on_signal(), staged(config.output_dir) as scratch:
-        if any(path.name != STAGING for path in config.output_dir.iterdir()):
-            raise InputError(f"{config.output_dir} is not empty; choose another --output_dir")
+    with exit_on_signal(), output_folder(config.output_dir) as scratch:
         from codistill.eval.finetune import baseline, measure
         from codistill.experiments.scoring import build_finetuner
 

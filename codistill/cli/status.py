@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from codistill.metrics.status import read_statuses
-from codistill.storage.bucket import Bucket
+from codistill.storage.store import Store
 from codistill.utils.errors import InputError
 from codistill.utils.flags import parse
 from codistill.utils.options import option
@@ -29,7 +29,7 @@ class Config:
 
 def run(argv: Sequence[str]) -> None:
     place = parse(Config, argv, "status", __doc__).exchange_dir
-    if not (statuses := read_statuses(Bucket(place))):
+    if not (statuses := read_statuses(Store(place))):
         raise InputError(f"no team has reported in {place}; give the jobs' --exchange_dir")
     table = [["team", *_COLUMNS, "last contact"]]
     for team, status in statuses.items():

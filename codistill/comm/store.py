@@ -14,7 +14,7 @@ from torch import Tensor
 
 from codistill.comm.formats import WeightFormat
 from codistill.comm.messages import HEADER_ROOM, UnusableError, pack, unpack
-from codistill.storage.bucket import Bucket
+from codistill.storage.store import Store
 from codistill.utils.background import BackgroundWorker, Notices
 from codistill.utils.urls import Location
 
@@ -50,7 +50,7 @@ class WeightStore:
     """Held by the leader of a team."""
 
     def __init__(self, folder: Location, team: int, expected: Mapping[int, Expected]) -> None:
-        self.bucket, self.team, self.expected = Bucket(folder), team, expected
+        self.bucket, self.team, self.expected = Store(folder), team, expected
         self._writer, self._reader = BackgroundWorker("publish"), BackgroundWorker("fetch")
         self._seen: dict[int, str] = {}
         self._arrived: dict[int, WeightMessage] = {}

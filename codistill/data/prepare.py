@@ -18,8 +18,7 @@ from codistill.data.tokenize import write_tokens
 from codistill.data.tokenizer import find_vocabulary, has_vocabulary, open_vocabulary
 from codistill.data.tokens import SUFFIX
 from codistill.data.vocabulary import VOCABULARY_FILES, Vocabulary
-from codistill.storage.copies import output_folder
-from codistill.storage.local import staged
+from codistill.storage.outputs import output_folder
 from codistill.utils.cache import cache_folder
 from codistill.utils.errors import InputError, logger
 from codistill.utils.files import Encoding
@@ -68,7 +67,8 @@ def prepare(
     pairs = config.shard_format == "pairs" if config.shard_format else wordpiece
     local = config.output_dir if isinstance(config.output_dir, Path) else cache_folder()
     files = files or find_text_files(config.text, local, config.encoding)
-    with exit_on_signal(), output_folder(config.output_dir) as output, staged(output) as scratch:
+    with exit_on_signal(), output_folder(config.output_dir, shared=True) as scratch:
+        output = config.output_dir if isinstance(config.output_dir, Path) else scratch
         _check_unused(output, given)
         spool = scratch / ".passages"
         index = write_spool(_counted(excerpts(_read(files, config))), spool, config.seed)

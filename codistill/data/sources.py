@@ -12,7 +12,7 @@ from codistill.data.streaming import File, RemoteShard
 from codistill.data.tokenizer import has_vocabulary
 from codistill.storage.copies import local_copy
 from codistill.storage.hub import TOKENIZER_FILES
-from codistill.storage.remote import whole_listing
+from codistill.storage.outputs import check_whole, whole_listing
 from codistill.utils.errors import InputError
 from codistill.utils.urls import URL, Location, location
 
@@ -40,6 +40,7 @@ def _local_files(source: str) -> list[Found] | None:
     paths = [source] if Path(source).exists() else sorted(glob.glob(source, recursive=True))
     found = []
     for path in map(Path, paths):
+        check_whole(path if path.is_dir() else path.parent)
         if path.is_dir():
             names = (
                 os.path.join(folder, name)[len(os.path.join(path, "")) :]

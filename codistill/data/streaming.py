@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from codistill.data.config import SHARD_CACHE_GB, SHARD_CACHE_VARIABLE
-from codistill.storage.local import atomic, in_turn
-from codistill.storage.remote import RemoteFile
+from codistill.storage.local import atomic, in_turn, remove_scratch
+from codistill.storage.store import RemoteFile
 from codistill.utils.cache import cache_folder
 from codistill.utils.errors import InputError, logger
 from codistill.utils.options import number
@@ -160,7 +160,7 @@ class ChunkCache:
         for status, path in sorted(chunks, key=lambda chunk: chunk[0].st_mtime_ns):
             if used <= size:
                 break
-            os.unlink(path)
+            remove_scratch(Path(path))
             used -= status.st_size
         return used
 

@@ -12,6 +12,7 @@ from codistill.data.prepare_config import PrepareConfig
 from codistill.data.spool import partition, read_spool
 from codistill.data.tokens import SUFFIX, Header, write_shard
 from codistill.data.vocabulary import Vocabulary
+from codistill.storage.local import remove_scratch
 from codistill.utils.errors import InputError
 
 _BATCH_BYTES = 1 << 20
@@ -49,7 +50,7 @@ def write_tokens(
         path = spool.with_name(f"corpus_{split}_0{SUFFIX}")
         tokens = write_shard(path, header, _stream(spool, entries, edit, tokenizer, ids)).tokens
         if not tokens:
-            path.unlink()
+            remove_scratch(path)
         return tokens
 
     lines = (line.strip() for each in read_spool(spool, test) for line in each.text.split("\n"))

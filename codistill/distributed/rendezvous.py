@@ -21,7 +21,7 @@ from torch.distributed import DistError, PrefixStore, Store, TCPStore
 from codistill.distributed.environment import Launched, launched
 from codistill.distributed.network import VARIABLE, choose_gloo_interface
 from codistill.distributed.teams import accelerator, backend
-from codistill.storage.local import write_json
+from codistill.storage.local import remove_scratch, write_json
 from codistill.utils.errors import InputError, logger
 from codistill.utils.files import read_json
 
@@ -103,7 +103,7 @@ def _join(me: Launched, address: Path, timeout: timedelta) -> DistContext:
         ) from error
     finally:
         if me.rank == 0 and address.exists():
-            address.unlink()
+            remove_scratch(address)
 
     nodes, devices = zip(*map(json.loads, members), strict=True)
     # A launcher may deal ranks out to nodes in turn. Number them node by node, for the teams.

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from codistill.metrics.sinks import MetricsSink, Row
-from codistill.storage.bucket import Bucket
+from codistill.storage.store import Store
 from codistill.utils.background import BackgroundWorker, Notices
 
 FORMAT_VERSION = 1
@@ -21,7 +21,7 @@ _MOST_BYTES = 1 << 12
 class StatusSink(MetricsSink):
     """It writes in the background, and says nothing of an outage, which the exchange reports."""
 
-    def __init__(self, bucket: Bucket, team: int, steps: range) -> None:
+    def __init__(self, bucket: Store, team: int, steps: range) -> None:
         self._bucket, self._team, self._job = bucket, team, uuid.uuid4().hex
         self._figures: dict[str, float] = {"step": steps.start, "last_step": steps.stop}
         self._worker, self._notices = BackgroundWorker("status"), Notices()
@@ -56,7 +56,7 @@ class StatusSink(MetricsSink):
             self._written = True
 
 
-def read_statuses(bucket: Bucket) -> dict[int, dict[str, float]]:
+def read_statuses(bucket: Store) -> dict[int, dict[str, float]]:
     """Each team's `FIGURES`, and 1 as `stopped` if it has. What is not a number is left out."""
     statuses = {}
     for name in bucket.list("teams"):
@@ -71,7 +71,7 @@ def read_statuses(bucket: Bucket) -> dict[int, dict[str, float]]:
     return dict(sorted(statuses.items()))
 
 
-def _read(bucket: Bucket, name: str) -> dict[str, Any]:
+def _read(bucket: Store, name: str) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         status = json.loads(bucket.read(name, _MOST_BYTES))
         if isinstance(status, dict) and status.get("format") == FORMAT_VERSION:

@@ -1,17 +1,14 @@
 """Local copies of folders in a store, so that other code needs to know only of paths."""
 
-import hashlib
-import re
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from codistill.storage.local import STAGING, in_turn, numbered, write_json
-from codistill.storage.remote import copy, get, list_files, numbered_url, put, remove, whole_listing
-from codistill.utils.cache import cache_folder
+from codistill.storage.local import in_turn, write_json
+from codistill.storage.outputs import whole_listing
+from codistill.storage.store import Store
+from codistill.utils.cache import cache_folder, folder_name
 from codistill.utils.errors import InputError
 from codistill.utils.files import read_json
 from codistill.utils.urls import URL, Location
@@ -19,12 +16,6 @@ from codistill.utils.urls import URL, Location
 LISTING = ".listing.v1.json"
 """In a copy: its URL, and the version of every file there. The files beside it are of those."""
 _LOCK = ".download-lock"
-
-
-def folder_name(url: URL) -> str:
-    """One that a person can recognise, and that no other URL has."""
-    words = re.sub(r"[^A-Za-z0-9.]+", "-", url.text.partition("://")[2])[-80:].strip("-.")
-    return f"{words}-{hashlib.sha256(url.text.encode()).hexdigest()[:12]}"
 
 
 def working_folder(url: URL) -> Path:
@@ -46,9 +37,8 @@ def download(
     with in_turn(folder / _LOCK):
         before = read_json(folder / LISTING)["files"] if (folder / LISTING).exists() else {}
         for name in (name for name in before if before[name] != versions.get(name)):
-            (folder / name).unlink(missing_ok=True)
-            with suppress(OSError):
-                (folder / name).parent.rmdir()
+            Store(folder).remove(name)
+            Store(folder).remove_if_empty(str(Path(name).parent))
         write_json(folder / LISTING, {"url": url, "files": versions})
     fetch(folder, [name for name in versions if any(fnmatchcase(name, p) for p in patterns)])
     return folder / single.url.name if single else folder
@@ -66,33 +56,11 @@ def fetch(folder: Path, names: Iterable[str]) -> None:
     with in_turn(root / _LOCK):
         listing = read_json(root / LISTING)
         for path in (folder / name for name in names):
-            if (name := path.relative_to(root).as_posix()) in listing[
-                "files"
-            ] and not path.exists():
+            version = listing["files"].get(name := path.relative_to(root).as_posix())
+            # A version begins with the file's size, which shows a copy that was cut short.
+            if version and not (path.exists() and path.stat().st_size >= int(version.split()[0])):
                 with suppress(FileNotFoundError):  # A running job removes its old snapshots.
-                    get(URL(listing["url"]) / name, path)
-
-
-def holds(folder: Location, name: str) -> bool:
-    """Whether a folder that `output_folder` wrote is complete, and has this file."""
-    if isinstance(folder, Path):
-        return (folder / name).exists()
-    return list_files(folder).keys() & {name, STAGING} == {name}
-
-
-def move_aside(folder: Location) -> Location | None:
-    """Give a folder the first free name that ends in a number, if there is such a folder."""
-    if isinstance(folder, Path):
-        return folder.rename(numbered(folder)) if folder.exists() else None
-    if not (files := list_files(folder)):
-        return None
-    aside = numbered_url(folder)
-    for name, file in files.items():
-        copy(file.url, aside / name)
-    put(b"", folder / STAGING)
-    for name in sorted({*files, STAGING}, key=STAGING.__eq__):
-        remove(folder / name)
-    return aside
+                    Store(URL(listing["url"])).download(name, path)
 
 
 @contextmanager
@@ -103,37 +71,3 @@ def named_as(place: Location, local: Path) -> Iterator[None]:
     except InputError as error:
         error.args = (str(error).replace(str(local), str(place)),)
         raise
-
-
-@contextmanager
-def output_folder(place: Location) -> Iterator[Path]:
-    """Yield a folder in which to write. For a URL, its files are uploaded once all are made.
-
-    A store has no rename, so a marker stands in the folder for as long as it is incomplete.
-    """
-    if isinstance(place, Path):
-        yield place
-        return
-    if (left := list_files(place)) and STAGING not in left:
-        raise InputError(f"{place} is not empty; choose another --output_dir")
-    put(b"", place / STAGING)  # A lack of permission should show before the work, not after it.
-    (cache_folder() / "uploads").mkdir(parents=True, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix=f"{folder_name(place)}-", dir=cache_folder() / "uploads"))
-    try:
-        with named_as(place, folder):
-            yield folder
-    except BaseException:
-        shutil.rmtree(folder)
-        raise
-    made = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
-    try:
-        for name in left.keys() - {STAGING}:
-            remove(place / name)
-        for name, path in made.items():
-            put(path, place / name)
-        remove(place / STAGING)
-    except OSError as error:
-        raise InputError(
-            f"cannot upload to {place}: {error.strerror}. The files are kept in {folder}"
-        ) from error
-    shutil.rmtree(folder)

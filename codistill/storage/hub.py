@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from codistill.storage.copies import download, fetch
+from codistill.storage.outputs import check_whole
 from codistill.utils.errors import InputError
 from codistill.utils.urls import URL, location
 
@@ -33,6 +34,7 @@ def locate(source: str, weights: bool = True) -> Path:
     if isinstance(path := location(source), URL):
         return _copy(path, weights)
     if path.exists():
+        check_whole(path)
         return path
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) or Path(path.parts[0]).exists():
         raise InputError(f"{source} does not exist")

@@ -1,4 +1,4 @@
-"""Writing files and folders that are whole or absent, and keeping other jobs out of them."""
+"""Writing local files that are whole or absent, and keeping other jobs out of a folder."""
 
 import errno
 import fcntl
@@ -8,23 +8,24 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
 from codistill.utils.errors import InputError, logger
+from codistill.utils.urls import is_url
 
 SETTLE_SECONDS = 5
 """How long a network file system may take to show a new file, or to free a dead job's lock."""
-STAGING = ".codistill-partial"
 
 
-def numbered(path: Path) -> Path:
-    """The first of `path.1`, `path.2` and so on that does not exist."""
-    names = (path.with_name(f"{path.name}.{n}") for n in count(1))
-    return next(each for each in names if not each.exists())
+def remove_scratch(path: Path) -> None:
+    """Remove a file or a whole folder that only this program writes, as in its cache."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:
@@ -45,6 +46,8 @@ def writing(path: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if is_url(error.filename):  # A download failed, and not the disk.
+            raise
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
     except SafetensorError as error:
         raise OSError(errno.EIO, str(error), str(path)) from error
@@ -68,9 +71,13 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with atomic(path) as scratch:
-        scratch.write_bytes(text.encode())
+        scratch.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -120,32 +127,6 @@ def in_turn(path: Path) -> Iterator[None]:
     with path.open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
-
-
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder, whose visible files move into `folder` once all are made.
-
-    One job at a time may do this. What a killed job left behind is removed.
-    """
-    staging = folder / STAGING
-    with lock(staging / "lock", f"another job is writing {folder}; use another --output_dir"):
-        scratch = staging / "files"
-        try:
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir()
-            yield scratch
-            made = sorted(scratch.glob("[!.]*"))
-            for path in made:
-                sync(path)
-            for path in made:
-                path.rename(folder / path.name)
-        except OSError as error:
-            if error.filename and not Path(error.filename).is_relative_to(staging):
-                raise
-            raise OSError(error.errno, error.strerror, str(folder)) from error
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def await_file(path: Path, patience: float = SETTLE_SECONDS) -> bool:

@@ -13,7 +13,7 @@ from codistill.comm.messages import UnusableError, from_json, to_json
 from codistill.comm.store import model_digest
 from codistill.distributed.dtensor import fill, local, part_for, whole
 from codistill.distributed.teams import Teams
-from codistill.storage.bucket import Bucket
+from codistill.storage.store import Store
 from codistill.sync.base import ParameterSync
 from codistill.sync.config import DiLoCoConfig
 from codistill.sync.ledger import Ledger, Record, Shared, Work
@@ -36,7 +36,7 @@ class BucketDiLoCo(ParameterSync):
         model: nn.Module,
         teams: Teams,
         config: DiLoCoConfig,
-        bucket: Bucket,
+        bucket: Store,
         team: int,
         tag: str,
     ) -> None:

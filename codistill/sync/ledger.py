@@ -16,10 +16,12 @@ from torch import Tensor
 
 from codistill.comm.compression import Compressor
 from codistill.comm.messages import HEADER_ROOM, UnusableError, from_json, pack, to_json, unpack
-from codistill.storage.bucket import Bucket
+from codistill.storage.store import Store
 
 Fault = Literal["", "late", "damaged", "non-finite", "outsized", "noise", "clipped"]
 _MOST_RECORD_BYTES = 1 << 20
+_EXPECTED = re.compile(r"team\.(\d{1,4})\.expected")
+_UPDATE = re.compile(r"team\.(\d{1,4})\.([0-9a-f]{8})\.safetensors")
 
 
 class Member(NamedTuple):
@@ -131,11 +133,11 @@ class _AboutCheckpoint(NamedTuple):
 class Ledger:
     """The files of a model with `count` parameters. None that is read may be larger than it."""
 
-    def __init__(self, bucket: Bucket, count: int) -> None:
+    def __init__(self, bucket: Store, count: int) -> None:
         self.bucket, self.count, self.bytes_sent = bucket, count, 0
 
     def record(self, number: int) -> Record | None:
-        name = f"rounds/{number:08}.json"
+        name = _record_name(number)
         try:
             record = from_json(Record, self.bucket.read(name, _MOST_RECORD_BYTES))
             if record.round != number:
@@ -148,7 +150,13 @@ class Ledger:
 
     def close(self, record: Record) -> bool:
         """Whether this became the round's record."""
-        return self.bucket.create(f"rounds/{record.round:08}.json", to_json(record))
+        return self.bucket.create(_record_name(record.round), to_json(record))
+
+    def withdraw(self, first: Record) -> None:
+        """Remove the two files with which we began a run that cannot go on."""
+        if self.record(0) == first:
+            self.bucket.remove(_record_name(0))
+        self.remove_checkpoint(first.run, 0)
 
     def announce(self, number: int, team: int) -> None:
         """Ask the others to wait for a team that sent nothing in the round before."""
@@ -158,9 +166,9 @@ class Ledger:
         """The teams that announced themselves, and the checksum of each update that arrived."""
         expected, arrived = set(), {}
         for name in sorted(self.bucket.list(f"updates/{number:08}")):
-            if found := re.fullmatch(r"team\.(\d{1,4})\.expected", name):
+            if found := _EXPECTED.fullmatch(name):
                 expected.add(int(found[1]))
-            elif found := re.fullmatch(r"team\.(\d{1,4})\.([0-9a-f]{8})\.safetensors", name):
+            elif found := _UPDATE.fullmatch(name):
                 arrived[int(found[1])] = int(found[2], 16)
         return expected, arrived
 
@@ -207,11 +215,19 @@ class Ledger:
             self.remove_checkpoint(run, number)
         for name in self.bucket.list("updates"):
             if name.isdecimal() and int(name) <= min(numbers[:2], default=0):
-                self.bucket.remove(f"updates/{name}")
+                folder = self.bucket / f"updates/{name}"
+                ours = [n for n in folder.list() if _EXPECTED.fullmatch(n) or _UPDATE.fullmatch(n)]
+                folder.remove(*ours)
+                if ours:
+                    folder.remove_if_empty()
 
     def _write(self, name: str, content: bytes) -> None:
         self.bucket.write(name, content)
         self.bytes_sent += len(content)
+
+
+def _record_name(number: int) -> str:
+    return f"rounds/{number:08}.json"
 
 
 def _update_name(number: int, team: int, checksum: int) -> str:

@@ -110,8 +110,7 @@ class Rounds:
     def _found(self, record: Record, weights: Tensor) -> Record:
         self.ledger.write_checkpoint(Shared(record, weights, weights))
         if self.ledger.close(record) and self.ledger.close(record):  # The second must fail.
-            for name in ("rounds", "weights"):
-                self.ledger.bucket.remove(name)
+            self.ledger.withdraw(record)
             raise InputError(
                 f"--exchange_dir {self.ledger.bucket.root} is in a store without conditional "
                 "writes, which teams need to agree on a round; use S3, GCS or a shared folder"

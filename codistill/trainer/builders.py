@@ -33,7 +33,7 @@ from codistill.optim.muon import Muon
 from codistill.optim.optimizer import Optimizer, OptimizerFactory
 from codistill.optim.precision import LossScale, autocast
 from codistill.optim.schedule import Schedule
-from codistill.storage.bucket import Bucket
+from codistill.storage.store import Store
 from codistill.sync.base import ParameterSync
 from codistill.sync.bucket import BucketDiLoCo
 from codistill.teacher.source import Teacher
@@ -204,7 +204,7 @@ def build_syncs(
     if not outer.every:
         return {}
     if folder := config.distill.folder:
-        place = Bucket(folder), config.job_teams[0], _vocabulary_tag(models)
+        place = Store(folder), config.job_teams[0], _vocabulary_tag(models)
         return {"rounds": BucketDiLoCo(model, dims.teams, outer, *place)}
     lr, momentum = outer.outer_settings(config.num_teams)
     settings: dict[str, Any] = {
@@ -233,7 +233,7 @@ def build_sinks(
     for name in config.metrics.services:
         sinks.append(TrackerSink(name, run, team, config.as_json(), config.parallel.timeout))
     if folder := config.distill.folder:
-        sinks.append(StatusSink(Bucket(folder), team, steps))
+        sinks.append(StatusSink(Store(folder), team, steps))
     if first:
         sinks += legacy_sinks(config.as_json(), build_schedule(config), state.phase_start)
     bar = first and not config.metrics.disable_progress_bar

@@ -1,18 +1,17 @@
 """A job's `--output_dir`: a folder that all ranks share, or a URL and each node's copy of it."""
 
-import shutil
 from contextlib import ExitStack, suppress
 
 from codistill.checkpoint.mirror import GROWING_FILES, LeadingMirror, Mirror, stamps
-from codistill.checkpoint.run_folder import claim, used_metrics, write_record
+from codistill.checkpoint.run_folder import go_back, used_metrics, write_record
 from codistill.checkpoint.snapshot import RUN_FILES, RUN_RECORD, RunRecord, snapshot_folders
 from codistill.checkpoint.stored import StoredRun
 from codistill.config import TrainConfig
 from codistill.distributed.startup import among_ranks, barrier, gather
 from codistill.distributed.watchdog import Watchdog
 from codistill.storage.copies import LISTING, download
-from codistill.storage.local import await_file, lock, write_json
-from codistill.storage.remote import list_files, put
+from codistill.storage.local import await_file, lock, remove_scratch, write_json
+from codistill.storage.store import Store, list_files
 from codistill.utils.errors import InputError, abridged
 from codistill.utils.files import read_json
 from codistill.utils.urls import URL
@@ -36,7 +35,7 @@ class Output:
         barrier()
         blind = [str(rank) for rank, seen in enumerate(gather(await_file(self.probe))) if not seen]
         if self.context.rank == 0:
-            self.probe.unlink()
+            remove_scratch(self.probe)
         if blind:
             raise InputError(
                 f"rank(s) {abridged(blind)} do not see rank 0's --output_dir {self.folder}; "
@@ -46,7 +45,8 @@ class Output:
     def claim(self, record: RunRecord, step: int) -> None:
         """Make it the folder of this job, which starts at `step`."""
         if self.context.rank == 0:
-            claim(self.folder, record, step)
+            go_back(Store(self.folder), step, used_metrics(self.folder))
+            write_record(self.folder, record)
 
     def finish(self) -> None:
         """All ranks have written their last files."""
@@ -61,6 +61,8 @@ class MirroredOutput(Output):
         self.tenders: list[int] = []
         self.downloaded: dict[str, str] = {}
         self.mirror: Mirror | None = None
+        self.previous: str | None = None
+        """The last job to have started at the URL."""
 
     @property
     def tends(self) -> bool:
@@ -69,7 +71,7 @@ class MirroredOutput(Output):
     def open(self, stack: ExitStack) -> None:
         self._choose_tenders(stack)
         self.watchdog.waiting_for(f"{self.run.url} to answer")
-        previous = among_ranks(lambda _: self._previous_job(), [None])[0]
+        previous = self.previous = among_ranks(lambda _: self._previous_job(), [None])[0]
         left = read_json(self.folder / _JOB_FILE) if (self.folder / _JOB_FILE).exists() else {}
         continues = previous is not None and left.get("job") == previous
         # If the last job ran here, it may have ended before it had uploaded everything.
@@ -90,15 +92,15 @@ class MirroredOutput(Output):
     def claim(self, record: RunRecord, step: int) -> None:
         job = self.context.job_id
         if self.context.rank == 0:
-            self.run.take(job)
-            self.run.go_back(step, [path.name for path in used_metrics(self.folder)])
+            (claim := self.run.claim(job)).take()
+            go_back(self.run.store, step, used_metrics(self.folder))
             write_record(self.folder, record)
-            put(self.folder / RUN_RECORD, self.run.url / RUN_RECORD)
+            claim.write({RUN_RECORD: self.folder / RUN_RECORD})
             self.downloaded[RUN_RECORD] = stamps(self.folder)[RUN_RECORD]
         if self.tends:
             for number, snapshot in snapshot_folders(self.folder).items():
                 if number > step:
-                    shutil.rmtree(snapshot)
+                    remove_scratch(snapshot)
             write_json(self.folder / _JOB_FILE, {"job": job, "downloaded": self.downloaded})
             self.mirror = self._mirror(job, self.downloaded)
             self.mirror.start(on_failure=self.watchdog.stop_here)
@@ -113,10 +115,10 @@ class MirroredOutput(Output):
             if self.mirror:
                 self.mirror.finish()
             else:  # Nothing was trained, but a tracker may have caught up.
-                self.mirror = Mirror(*self._node(self.context.job_id, self.downloaded))
+                self.mirror = Mirror(*self._node(self.previous or "", self.downloaded))
                 self.mirror.send()
             self.mirror.free()
-            (self.folder / _JOB_FILE).unlink(missing_ok=True)
+            remove_scratch(self.folder / _JOB_FILE)
         barrier()
 
     def _choose_tenders(self, stack: ExitStack) -> None:
@@ -135,7 +137,7 @@ class MirroredOutput(Output):
             tends = True
         self.tenders = [rank for rank, each in enumerate(gather(tends)) if each]
         if tends:
-            self.probe.rmdir()
+            remove_scratch(self.probe)
         if tends and not first:
             taken = f"another job is running in {self.run.url}; stop it, or use a new --output_dir"
             stack.enter_context(lock(self.folder / ".lock", taken))
@@ -161,11 +163,9 @@ class MirroredOutput(Output):
 
     def _clear(self) -> None:
         """Remove whatever the store is the home of."""
-        for pattern in (_JOB_FILE, LISTING, *GROWING_FILES):
+        for pattern in (_JOB_FILE, LISTING, "snapshots", *GROWING_FILES):
             for path in self.folder.glob(pattern):
-                path.unlink()
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self.folder / "snapshots")
+                remove_scratch(path)
 
 
 def build_output(config: TrainConfig, watchdog: Watchdog) -> Output:

@@ -18,8 +18,8 @@ from codistill.data.text import find_text_files
 from codistill.data.tokenizer import find_vocabulary, open_vocabulary
 from codistill.data.vocabulary import Vocabulary
 from codistill.distributed.watchdog import Watchdog
-from codistill.storage.copies import holds, move_aside, output_folder
 from codistill.storage.local import await_file, write_text
+from codistill.storage.outputs import holds, move_aside
 from codistill.utils.errors import InputError
 from codistill.utils.options import replace
 
@@ -87,9 +87,8 @@ def prepare_on_first_rank(config: TrainConfig, watchdog: Watchdog) -> TrainConfi
 
 def export_once(config: TrainConfig) -> None:
     run = config.checkpoint.output
-    if not holds(run / _EXPORT, "config.json"):
-        with output_folder(run / _EXPORT) as folder:
-            export(open_model(str(run)), folder)
+    if not holds(run / _EXPORT, "config.json", "model.safetensors"):
+        export(open_model(str(run)), run / _EXPORT)
     print(f"{run / _EXPORT} holds the model, for transformers' from_pretrained", flush=True)
 
 

@@ -71,8 +71,10 @@ def open_url(url: Location) -> tuple[Any, str]:
     """
     import fsspec
 
+    if isinstance(url, Path):  # fsspec would take a name with :: in it for a chain of URLs.
+        return fsspec.filesystem("file"), str(url.absolute())
     scheme = str(url).partition("://")[0].rpartition("::")[2]
-    if isinstance(url, URL) and scheme not in fsspec.available_protocols():
+    if scheme not in fsspec.available_protocols():
         raise InputError(f"{url} has an unknown scheme; use s3://, gs:// or another of fsspec's")
     try:
         system, path = fsspec.url_to_fs(str(url))
@@ -98,6 +100,8 @@ def reaching(url: Location) -> Iterator[tuple[Any, str]]:
     except FileNotFoundError as error:
         raise OSError(errno.ENOENT, "No such file or bucket", str(url)) from error
     except Exception as error:
+        if isinstance(url, Path) and isinstance(error, OSError):
+            raise OSError(error.errno, error.strerror or str(error), str(url)) from error
         code = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
         cause = getattr(error, "strerror", None) or " ".join(str(error).split())
         cause = _USER_OR_QUERY.sub("", cause)  # It may quote an endpoint, or a signed request.

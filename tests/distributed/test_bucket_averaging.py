@@ -15,7 +15,7 @@ from harness import assert_identical, rows, snapshot, until, weights
 from s3 import S3Server
 from safetensors.numpy import load
 
-from codistill.storage.bucket import Bucket
+from codistill.storage.store import Store
 from codistill.sync.ledger import Update
 from codistill.utils.urls import location
 
@@ -153,7 +153,7 @@ def test_teams_come_and_go_and_old_rounds_are_removed(team, tmp_path, s3):
     assert rows(tmp_path / "5", 5)[0]["step"] > 6 * 6
     assert any(row.get("peers_in_use") for row in rows(tmp_path / "0"))
     assert_one_history(tmp_path, (0, 5))
-    bucket = Bucket(location(place))
+    bucket = Store(location(place))
     assert len(bucket.list("weights")) <= 3 and len(records(place)) > 14
     assert sum(bool(bucket.list(f"updates/{name}")) for name in bucket.list("updates")) <= 7
 
@@ -226,18 +226,25 @@ def test_a_job_never_takes_the_weights_of_another_run(team, tmp_path, assets):
 
 
 def ignore_conditions(rank):
-    Bucket.create = lambda self, name, content: self.write(name, content) or True
+    Store.create = lambda self, name, content: self.write(name, content) or True
 
 
 def test_a_store_that_cannot_serve_is_refused_at_the_start(team, s3, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
     job = team(0, 2, exchange_dir=s3.url("run")).is_refused("--exchange_dir s3://bucket/run")
     assert "mistyped" not in job.output
-    team(0, hook=ignore_conditions).is_refused("without conditional writes")
+
+
+def test_the_refusal_of_a_store_without_conditional_writes_leaves_the_users_files(team, place):
+    store, mine = Store(location(str(place))), ("weights/best.pt", "rounds/notes.txt")
+    for name in mine:
+        store.write(name, b"mine")
+    team(0, hook=ignore_conditions, exchange_dir=place).is_refused("without conditional writes")
+    assert [*store.list("weights"), *store.list("rounds")] == ["best.pt", "notes.txt"]
 
 
 def test_of_many_that_create_a_file_at_once_one_succeeds(place):
-    bucket = Bucket(location(str(place)))
+    bucket = Store(location(str(place)))
     with ThreadPoolExecutor(8) as pool:
         won = list(pool.map(lambda n: bucket.create("a/b", bytes([n]) * 9999), range(8)))
     assert sum(won) == 1 and bucket.read("a/b", 20) == bytes([won.index(True)]) * 20
@@ -247,7 +254,7 @@ def test_of_many_that_create_a_file_at_once_one_succeeds(place):
 def test_a_twin_is_found_in_a_store_without_locks(team, s3):
     place = s3.url()
     first = team(0, exchange_dir=place, **ENDLESS)
-    bucket = Bucket(location(place))
+    bucket = Store(location(place))
     until(lambda: bucket.list("teams"))
     bucket.write("teams/0.json", json.dumps({"format": 1, "job": "another"}).encode())
     assert "another job is team 0" in stop(first)[0]

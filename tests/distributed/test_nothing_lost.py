@@ -55,10 +55,23 @@ def test_pruning_spares_the_users_own_files_and_copies(train, run):
     train(steps_this_run=2, **options).succeeds()
     folder = snapshot(run).folder
     before = contents(copy := shutil.copytree(folder, folder.with_name("step-2")))
-    (folder / "notes.txt").write_text("mine")
+    renamed = shutil.copytree(folder, folder.with_name("step-00000001"))
+    mine = ["notes.txt", "team.0.mine.model.safetensors", "tokenizer.json", ".draft.partial"]
+    for name in mine:
+        (folder / name).write_text("mine")
     for stop in (4, 6):
         train(steps_this_run=stop, **options).succeeds()
-    assert os.listdir(folder) == ["notes.txt"] and contents(copy) == before
+    assert sorted(os.listdir(folder)) == sorted(mine) and contents(copy) == before
+    assert len(contents(renamed)) == len(before)
+
+
+def test_a_later_snapshot_behind_a_link_is_not_written_through(train, run, tmp_path):
+    train(num_steps_per_checkpoint=2).succeeds()
+    link = snapshot(run).folder
+    link.symlink_to(kept := link.rename(tmp_path / "kept"))
+    before = contents(kept)
+    train(resume_step=4, learning_rate=0.1, allow_changes="all").succeeds()
+    assert contents(kept) == before and not link.is_symlink()
 
 
 @pytest.mark.parametrize(("every", "keep"), [(5, 1), (1, 2)])

@@ -21,7 +21,14 @@ from safetensors.torch import load_file
 
 import codistill
 from codistill.checkpoint import mirror
+from codistill.checkpoint.best import best_first
+from codistill.checkpoint.cleanup import own_snapshots
+from codistill.checkpoint.loading import open_model
+from codistill.storage.claim import Claim
+from codistill.storage.hub import locate
+from codistill.storage.store import Store
 from codistill.utils.cache import cache_folder
+from codistill.utils.urls import location
 
 TEAMS = {"online_distillation": "weights", "burnin_steps": 2, "distillation_steps": 2}
 
@@ -69,19 +76,19 @@ def dies_uploading(name, rank):
     """Earlier snapshots have arrived by then, because each waits for the one before."""
     from codistill.checkpoint.writer import SnapshotWriter
 
-    usual_put, usual_save = mirror.put, SnapshotWriter.save
+    usual_write, usual_save = Claim.write, SnapshotWriter.save
 
-    def put(path, url):
-        if name in str(url):
+    def write(self, files):
+        if any(name in each for each in files):
             os.killpg(0, signal.SIGKILL)
-        usual_put(path, url)
+        usual_write(self, files)
 
     def save(self, *arguments):
         self.wait()
         until(lambda: not any(self.run.glob("snapshots/*/team.*")))
         usual_save(self, *arguments)
 
-    mirror.put, SnapshotWriter.save = put, save
+    Claim.write, SnapshotWriter.save = write, save
 
 
 def pauses(step, gate, rank):
@@ -98,6 +105,20 @@ def pauses(step, gate, rank):
 
     Trainer._step, mirror._RETRY_SECONDS = held, 0.1
     os.environ["AWS_MAX_ATTEMPTS"] = "1"
+
+
+def hangs_uploading(ending, gate, rank):
+    """Hold the first upload of a file with this ending until `gate` has been removed."""
+    usual = Store.write
+
+    def write(self, name, content):
+        if str(content).endswith(ending):
+            Store.write, content = usual, content.read_bytes()
+            gate.touch()
+            until(lambda: not gate.exists())
+        usual(self, name, content)
+
+    Store.write = write
 
 
 def on_its_own_disk(folder, rank):
@@ -216,6 +237,40 @@ def test_a_later_job_takes_the_run_over(s3, train, url, expected, tmp_path):
     first.is_refused(f"another job has started in {url}")
     assert s3.names(url) == before
     assert_same_run(s3.download(url, tmp_path / "copy"), expected)
+
+
+@pytest.mark.parametrize("ending", ["team.0.model.safetensors", "snapshot.json", ".jsonl"])
+def test_an_upload_that_outlasts_the_next_job_changes_nothing(s3, train, url, tmp_path, ending):
+    gate, options = tmp_path / "gate", {"max_steps": 2, "allow_changes": "all"}
+    first = train(hook=partial(hangs_uploading, ending, gate), **options)
+    until(gate.exists)
+    train(machine="second", seed=7, **options).succeeds()
+    before = s3.names(url)
+    gate.unlink()
+    first.is_refused(f"another job has started in {url}")
+    assert s3.names(url) == before
+
+
+def test_the_best_snapshot_stays_when_another_machine_resumes(s3, train, url, tmp_path):
+    # The shards have stored masks, which a high rate soon learns by heart.
+    options = {"optimizer": "adam", "learning_rate": 0.03, "max_steps": 120, "eval_steps": 10}
+    options |= {"train_batch_size": 32, "log_freq": 50, "keep_n_most_recent_checkpoints": 1}
+    options |= {"num_steps_per_checkpoint": 10}
+    train(output_dir=tmp_path / "expected", **options).succeeds()
+    train(steps_this_run=100, **options).wait()
+    train(machine="second", **options).succeeds()
+    expected = own_snapshots(tmp_path / "expected")
+    assert steps(s3, url) == sorted(each.position.step for each in expected)
+    best, stored = (best_first(each)[0] for each in (expected, own_snapshots(locate(url))))
+    assert stored.snapshot.position.step == best.snapshot.position.step < 100
+    assert_identical(open_model(url).weights, best.snapshot.read(0, "model"))
+
+
+def test_the_users_own_job_file_is_not_overwritten(s3, train, url):
+    Store(location(url)).write("job.json", b'{"queue": "gpu"}')
+    before = s3.names(url)
+    train().is_refused(f"{url}/job.json is not a run's")
+    assert s3.names(url) == before
 
 
 def test_a_damaged_snapshot_is_set_aside(s3, train, expected, tmp_path):

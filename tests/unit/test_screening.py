@@ -8,7 +8,7 @@ import torch
 
 from codistill.comm.compression import Compressor
 from codistill.comm.messages import UnusableError, from_json, pack, to_json
-from codistill.storage.bucket import Bucket
+from codistill.storage.store import Store
 from codistill.sync.ledger import Ledger, Member, Record, Shared, Update, Work
 from codistill.sync.screening import screen
 
@@ -104,7 +104,7 @@ def test_a_record_has_only_values_of_the_stated_kinds(change):
 
 
 def test_no_more_is_read_than_the_model_could_need(tmp_path):
-    ledger, huge = Ledger(Bucket(tmp_path), COUNT), update(0, torch.zeros(9 * COUNT))
+    ledger, huge = Ledger(Store(tmp_path), COUNT), update(0, torch.zeros(9 * COUNT))
     ledger.write_update(huge)
     (path,) = tmp_path.glob("updates/*/*")
     with path.open("ab") as file:
@@ -119,7 +119,7 @@ def test_no_more_is_read_than_the_model_could_need(tmp_path):
 
 def test_status_shows_a_damaged_file_and_names_an_empty_place(tmp_path, printed, refused):
     assert "no team has reported" in refused("status", tmp_path)
-    Bucket(tmp_path).write("teams/0.json", b"{")
-    Bucket(tmp_path).write("teams/1.json", b'{"format": 1, "step": "\\u001b[2J", "time": 0}')
+    Store(tmp_path).write("teams/0.json", b"{")
+    Store(tmp_path).write("teams/1.json", b'{"format": 1, "step": "\\u001b[2J", "time": 0}')
     _, damaged, odd = printed("status", tmp_path).splitlines()
     assert damaged.endswith("its file is damaged") and "\x1b" not in odd

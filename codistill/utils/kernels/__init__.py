@@ -81,9 +81,17 @@ def _build(command: list[str]) -> Path:
     for source in *sources, *sorted(_SOURCES.glob("*.h")):
         key.update(source.read_bytes())
     path = cache_folder() / "kernels" / f"{key.hexdigest()[:32]}.so"
-    if not path.exists():
+    if not _is_whole(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # Ranks may build at once.
             compiler(*sources, "-o", draft := Path(scratch, path.name))
+            built = draft.read_bytes()
+            draft.write_bytes(built + hashlib.sha256(built).digest())
             draft.replace(path)
     return path
+
+
+def _is_whole(path: Path) -> bool:
+    """A library ends with its own checksum, since loading a damaged one kills the process."""
+    content = path.read_bytes() if path.exists() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
