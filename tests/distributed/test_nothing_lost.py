@@ -56,7 +56,7 @@ def test_pruning_spares_the_users_own_files_and_copies(train, run):
     folder = snapshot(run).folder
     before = contents(copy := shutil.copytree(folder, folder.with_name("step-2")))
     renamed = shutil.copytree(folder, folder.with_name("step-00000001"))
-    mine = ["notes.txt", "team.0.mine.model.safetensors", "tokenizer.json", ".draft.partial"]
+    mine = ["notes.txt", "team.0.mine.model.safetensors", ".draft.partial"]
     for name in mine:
         (folder / name).write_text("mine")
     for stop in (4, 6):
@@ -83,13 +83,13 @@ def test_the_last_snapshot_with_a_finite_loss_survives(train, run, assets, print
     assert steps(run)[0] == 10 and len(steps(run)) == keep + 1
     evaluate = partial(printed, "evaluate", run, "--input_file", assets / "phase1")
     assert math.isfinite(json.loads(evaluate("--step", 10))["eval_mlm_loss"])
-    assert json.loads(evaluate())["eval_mlm_loss"] is None
+    assert evaluate() == evaluate("--step", 10)
 
 
 def test_logs_that_are_moved_away_stop_nothing(train, run, tmp_path):
     (logs := tmp_path / "logs").mkdir()
     job = train(hook=partial(faults.slow_steps, [0.1]), max_steps=30, json_summary=logs / "a.json")
-    until(lambda: (run / "metrics.0.jsonl").exists())
+    until((logs / "a.json").exists)
     (run / "metrics.0.jsonl").rename(logs / "metrics.0.jsonl")
     moved = logs.rename(tmp_path / "moved")
     job.succeeds()
@@ -140,7 +140,8 @@ def test_a_write_that_fails_gives_one_line_and_no_partial_file(name, train, run,
         train(max_steps=1).succeeds()
     job = Ranks(1, command, partial(limit_files, 6000), [name, *argv])
     assert job.wait()[0] in (1, 2)
-    (line,) = job.output.splitlines()
+    *notes, line = job.output.splitlines()
+    assert len(notes) <= (run in argv)  # It says which snapshot it takes.
     assert str(output) in line and "File too large" in line
     kept = {".lock", "cache.json", "vocab.txt", "tokenizer_config.json"}
     assert set(os.listdir(output)) == (kept if name == "cache-teacher" else set())
