@@ -52,6 +52,8 @@ def check_unchanged(
         names -= _length_may_change(resume.snapshot, settings, config)
     if config.resume_teams:
         names -= {"num_teams", "models"}
+    if "content" not in before["data"]:  # Earlier releases knew a shard only by its start.
+        before["data"] = before["data"] | {"content": settings["data"]["content"]}
     refuse_changes(before, {n: settings[n] for n in sorted(names)}, config, resume.snapshot.folder)
 
 

@@ -1,5 +1,6 @@
 """Finding shards in a folder, glob or zip, and reading them."""
 
+import os
 import re
 import struct
 import weakref
@@ -7,6 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ import numpy as np
 
 from codistill.data.archive import open_member, open_zip
 from codistill.data.config import DataConfig
+from codistill.data.content import Content
 from codistill.data.foreign import REMEDY, format_named, format_starting
 from codistill.data.hdf5 import (
     BLOCK_ROWS,
@@ -29,7 +32,7 @@ from codistill.data.hdf5 import (
 )
 from codistill.data.rows import Rows, spans
 from codistill.data.sources import source_files, tokenizer_folders
-from codistill.data.streaming import File, RemoteShard, version_of
+from codistill.data.streaming import File, RemoteShard, changed_error, version_of
 from codistill.data.tokenizer import find_vocabulary, open_vocabulary
 from codistill.data.tokens import SUFFIX
 from codistill.data.vocabulary import Vocabulary
@@ -71,6 +74,10 @@ class Shard(NamedTuple):
     def holds_tokens(self) -> bool:
         """Whether it is a token shard, and not HDF5."""
         return (self.member or self.path.name).endswith(SUFFIX)
+
+    def content(self, most: int) -> Content:
+        with _explained(self):
+            return Content.read(self.path, self.member, most)
 
     def __str__(self) -> str:
         return f"{self.path}:{self.member}" if self.member else str(self.path)
@@ -201,7 +208,8 @@ class _OpenShard(NamedTuple):
 class Reader:
     """Reads blocks, keeping one shard open and one block in memory.
 
-    With `expected`, a shard that no longer has its summary is refused.
+    With `expected`, a shard that no longer has its summary is refused, as is one that no longer
+    has what `watch` was given.
     """
 
     def __init__(
@@ -209,9 +217,18 @@ class Reader:
     ) -> None:
         self.shards, self.limits, self.expected = shards, limits, expected
         self._versions: dict[int, str] = {}
+        self._contents: Sequence[Content] = ()
+        self._at_first: list[os.stat_result] = []
         self._open = ExitStack()
         self._shard: _OpenShard | None = None
         self._block: tuple[tuple[int, int], Block] | None = None
+
+    def watch(self, contents: Sequence[Content]) -> None:
+        """Call this as the job starts. A store's files are checked whenever they are fetched."""
+        if isinstance(self.shards[0].path, Path):
+            stat = cache(os.stat)  # All of a zip's members share one.
+            self._contents = contents
+            self._at_first = [stat(str(shard.path)) for shard in self.shards]
 
     def block(self, shard: int, block: int) -> Rows:
         """A row for each sequence, of which a packed shard has more than it has rows."""
@@ -264,11 +281,20 @@ class Reader:
         if self._versions.get(shard) != version:
             self.close()
             self._versions[shard], self._block = version, None
-            if self.summary(shard) != self.expected[shard]:
-                raise InputError(
-                    f"{self.shards[shard]} has changed since the job began; put it back, and run "
-                    "the same command again"
-                )
+            if self.summary(shard) != self.expected[shard] or not self._same_content(shard):
+                raise changed_error(self.shards[shard])
+
+    def _same_content(self, shard: int) -> bool:
+        if not self._contents:
+            return True
+        found, expected = self.shards[shard], self._contents[shard]
+        before, now = self._at_first[shard], os.stat(str(found.path))
+        written = now.st_mtime_ns != before.st_mtime_ns
+        if not written and now.st_ctime_ns == before.st_ctime_ns:
+            return True
+        if written and expected.size > expected.most:
+            return False  # The change could lie outside the part that its checksum covers.
+        return found.content(expected.most) == expected
 
     def _opened(self, index: int) -> _OpenShard:
         if self._shard is None or self._shard.number != index:

@@ -69,6 +69,12 @@ def version_of(file: File) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+def changed_error(shard: object) -> InputError:
+    return InputError(
+        f"{shard} has changed since the job began; put it back, and run the same command again"
+    )
+
+
 def uncached(file: File) -> File:
     return replace(file, cached=False) if isinstance(file, RemoteShard) else file
 
@@ -181,9 +187,7 @@ def _request(wanted: Range) -> bytes:
     # What is kept must be checked every time. To check every small read would double their cost.
     when = time.monotonic() if file.cached else time.monotonic() // _CHECK_SECONDS
     if len(data) != wanted.stop - wanted.start or not _is_current(file, when):
-        raise InputError(
-            f"{file} has changed since the job began; put it back, and run the same command again"
-        )
+        raise changed_error(file)
     return data
 
 

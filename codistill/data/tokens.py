@@ -11,7 +11,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from codistill.data.streaming import File, Range, RemoteShard, read_ranges, uncached
+from codistill.data.streaming import (
+    File,
+    Range,
+    RemoteShard,
+    changed_error,
+    read_ranges,
+    uncached,
+    version_of,
+)
 from codistill.utils.errors import InputError
 
 FORMAT_VERSION = 1
@@ -19,6 +27,7 @@ SUFFIX = ".tok"
 _MAGIC = b"codistill tokens "
 _HEADER_BYTES = 512
 _MOST_OPEN_FILES = 64
+_CHECKED_BYTES = 1 << 23
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +68,17 @@ class Header:
             raise InputError(f"{path} has {size:,} bytes, not {expected:,}; replace or remove it")
         return header
 
+    def describes(self, path: File) -> bool:
+        """Whether the file has this header, and tokens that pass its checksum."""
+        if Header.read(path) != self:
+            return False
+        with path.open("rb") as file:
+            file.seek(_HEADER_BYTES)
+            checksum = 0
+            while data := file.read(_CHECKED_BYTES):
+                checksum = zlib.crc32(data, checksum)
+        return checksum == self.crc32
+
 
 def write_shard(path: Path, header: Header, parts: Iterable[np.ndarray]) -> Header:
     """Write the `parts` of the stream, and return the header with their counts filled in."""
@@ -88,6 +108,7 @@ class TokenStream:
         self._dtypes = [np.dtype(header.dtype) for header in headers]
         self._open: dict[int, int] = {}
         self.remote = isinstance(paths[0], RemoteShard)
+        self._versions = list(map(_version, paths))
 
     def read(self, starts: np.ndarray, width: int) -> np.ndarray:
         """`[len(starts), width]` tokens."""
@@ -113,26 +134,41 @@ class TokenStream:
         paths: Any = self.paths
         if self.remote:
             return read_ranges([Range(paths[n], place, place + size) for n, place, size in spans])
-        return [self._read_local(*span) for span in spans]
-
-    def _read_local(self, shard: int, place: int, size: int) -> bytes:
         # A mapped file that someone cut short would kill the process. A read only comes up short.
-        data = os.pread(self._descriptor(shard), size, place)
-        if len(data) < size:
-            raise self._changed(shard)
-        return data
+        parts = [os.pread(self._descriptor(shard), size, place) for shard, place, size in spans]
+        if all(self._is_untouched(shard) for shard in {shard for shard, *_ in spans}):
+            for (shard, _, size), part in zip(spans, parts, strict=True):
+                if len(part) < size:  # A network file system may report the change only later.
+                    raise changed_error(self.paths[shard])
+            return parts
+        return self._read(spans)
 
     def _descriptor(self, shard: int) -> int:
         if shard not in self._open:
             if len(self._open) == _MOST_OPEN_FILES:
                 self.close()
-            if Header.read(self.paths[shard]) != self.headers[shard]:
-                raise self._changed(shard)
+            self._is_untouched(shard)  # The file may be gone.
             self._open[shard] = os.open(str(self.paths[shard]), os.O_RDONLY)
         return self._open[shard]
 
-    def _changed(self, shard: int) -> InputError:
-        return InputError(
-            f"{self.paths[shard]} has changed since the job began; put it back, and run the same "
-            "command again"
-        )
+    def _is_untouched(self, shard: int) -> bool:
+        """If not, it must still hold the same tokens, as after `touch` or `chmod`."""
+        path = self.paths[shard]
+        if (version := _version(path)) == self._versions[shard]:
+            return True
+        try:
+            intact = self.headers[shard].describes(path)
+        except InputError as error:
+            raise changed_error(path) from error
+        if not intact:
+            raise changed_error(path)
+        self.close()
+        self._versions[shard] = version
+        return False
+
+
+def _version(path: File) -> str:
+    try:
+        return version_of(path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error

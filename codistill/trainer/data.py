@@ -1,7 +1,7 @@
 """A run's data: its sources, their sizes and weights, and their held-out rows."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
@@ -10,8 +10,9 @@ from typing import Any
 
 from codistill.config import TrainConfig
 from codistill.data.config import DataConfig
+from codistill.data.content import Content, share_of_bytes
 from codistill.data.hdf5 import BLOCK_ROWS, Limits
-from codistill.data.index import RowIndex
+from codistill.data.index import Record, ShardIndex
 from codistill.data.loader import Samples, SampleSource
 from codistill.data.masking import Masker
 from codistill.data.mixture import Mixture
@@ -128,6 +129,7 @@ def _token_source(
         "rows": samples.samples_per_epoch,
         "shards": len(shards),
         "checksum": zlib.crc32(repr([(each.tokens, each.crc32) for each in headers]).encode()),
+        "content": _digest(_contents(name, shards, share)),
         "max_seq_length": samples.length,
         "masked_lm_prob": samples.masked_lm_prob,
         "whole_word_masking": samples.whole_words,
@@ -162,6 +164,7 @@ def _pair_source(
     samples = Samples(shards, summaries, limits, _masker(config, limits, first))
     if teacher:
         teacher.check_rows(first, name)
+    samples.reader.watch(contents := _contents(name, shards, share))
     if teacher and (stored := teacher.cache):
         share(lambda _: stored.check_covers(summaries, name), [None])
         stored.read(filled, 0, first)
@@ -173,25 +176,47 @@ def _pair_source(
         f"{max(summary.length for summary in summaries)} tokens, "
         f"{'fresh' if samples.masker else 'stored'} masks"
     )
-    setting = {"rows": rows, "shards": len(shards), "checksum": checksum}
+    setting = {
+        "rows": rows,
+        "shards": len(shards),
+        "checksum": checksum,
+        "content": _digest(contents),
+    }
     mean = float(first.lengths.sum() / min(summaries[filled].rows, BLOCK_ROWS))
     return Source(name, samples, rows, mean, setting, about)
 
 
 def _summaries(source: str, reader: Reader, share: Share) -> list[Summary]:
-    """Only shards that are new or changed are opened."""
+    limits = reader.limits
+    basis = limits[:3], limits.vocabulary and limits.vocabulary.fingerprint
+    return _indexed(
+        lambda: ShardIndex(source, reader.shards, Summary, basis), reader.summary, share
+    )
 
-    @cache
-    def index() -> RowIndex:  # Only the first rank calls this.
-        return RowIndex(source, reader.shards, reader.limits)
 
+def _contents(source: str, shards: list[Shard], share: Share) -> list[Content]:
+    most = share_of_bytes(len(shards))
+    return _indexed(
+        lambda: ShardIndex(source, shards, Content, most), lambda n: shards[n].content(most), share
+    )
+
+
+def _digest(contents: list[Content]) -> int:
+    return zlib.crc32(repr([(each.size, each.crc32) for each in contents]).encode())
+
+
+def _indexed(
+    open_index: Callable[[], ShardIndex[Record]], read: Callable[[int], Record], share: Share
+) -> list[Record]:
+    """Only shards that are new or changed are read."""
+    index = cache(open_index)  # Only the first rank calls this.
     known = share(lambda _: index().recall(), [None])[0]
-    unknown = [number for number, summary in enumerate(known) if summary is None]
-    fresh = iter(share(reader.summary, unknown))
-    summaries = [summary or next(fresh) for summary in known]
+    unknown = [number for number, record in enumerate(known) if record is None]
+    fresh = iter(share(read, unknown))
+    records = [record or next(fresh) for record in known]
     if unknown:
-        share(lambda _: index().remember(summaries), [None])
-    return summaries
+        share(lambda _: index().remember(records), [None])
+    return records
 
 
 def _copies(shards: list[Shard], summaries: list[Summary]) -> list[str]:

@@ -100,6 +100,7 @@ def test_a_source_names_the_same_shards_and_rows_as_on_a_disk(s3, assets, tmp_pa
 
 def test_a_job_starts_without_downloading_its_shards(s3, assets, tmp_path, requested, monkeypatch):
     monkeypatch.setattr(streaming, "_PAGE_BYTES", 1 << 14)
+    monkeypatch.setattr("codistill.data.content.SOURCE_BYTES", 1 << 15)
     limits, folder = Limits(101, 48, 2), shutil.copytree(assets / "phase1", tmp_path / "shards")
     rows = Reader(find_shards(str(folder)).training, limits).block(0, 0)
     shuffled = rows.take(np.random.default_rng(0).integers(rows.size, size=1 << 17))

@@ -167,7 +167,8 @@ def test_the_row_index_spares_unchanged_shards(tmp_path, printed, monkeypatch, z
     assert rows_and_opened((0, 5), (1, 70), (2, 1)) == (76, [0, 1, 2])
     assert rows_and_opened() == (76, [])
     assert rows_and_opened((1, 9)) == (15, [0, 1, 2] if zipped else [1])
-    next((tmp_path / "cache").rglob("*.json")).write_text('{"shards": [')
+    for index in (tmp_path / "cache").rglob("*.json"):
+        index.write_text('{"shards": [')
     assert rows_and_opened() == (15, [0, 1, 2])
     monkeypatch.setenv("CODISTILL_CACHE", os.devnull)
     assert rows_and_opened() == (15, [0, 1, 2])
