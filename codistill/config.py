@@ -1,8 +1,9 @@
 """The whole config of a training run: each part's own, and the checks that span several."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from codistill.checkpoint.config import CheckpointConfig, InitConfig
 from codistill.compat.config import UNUSED, LegacyConfig
@@ -15,16 +16,21 @@ from codistill.optim.config import OptimizerConfig, PrecisionConfig, ScheduleCon
 from codistill.sync.config import DiLoCoConfig
 from codistill.teacher.config import TeacherConfig
 from codistill.utils.errors import InputError, did_you_mean
-from codistill.utils.options import SEED_LIMITS, changed, fields, free, values
+from codistill.utils.layers import DEFAULT, Origin
+from codistill.utils.options import SEED_LIMITS, Condition, build, fields, free, values
 from codistill.utils.urls import Location
 
-_BETWEEN_JOBS = {"diloco_deadline", "diloco_checkpoint_rounds", "max_peer_gap"}
+STORED = Origin("the stored run")
+TRAINED = Origin("the default for trained weights")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    recipe: Path | None = free("a TOML file of flags, or a preset's name", None, common=True)
+    recipe: tuple[Path, ...] = free(
+        "a TOML file of flags, or a preset's name", (), common=True, repeats=True
+    )
     seed: int = free("the seed; on resume, the snapshot's wins", 42, common=True, **SEED_LIMITS)
+    print_config: bool = free("print every setting and who chose it, as TOML, and stop", False)
     dry_run: bool = free(
         "check the job, print what it would do and cost, and stop", False, common=True
     )
@@ -32,6 +38,7 @@ class TrainConfig:
         "in a dry run, time a few steps and compare the methods on a link of this speed",
         None,
         above=0,
+        needs=Condition(lambda o: o.dry_run, "with --dry_run"),
     )
     data: DataConfig
     init: InitConfig
@@ -48,13 +55,11 @@ class TrainConfig:
     parallel: ParallelConfig
     runtime: RuntimeConfig
     legacy: LegacyConfig
+    origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)
+    """Who chose each value that is not a default."""
 
     def __post_init__(self) -> None:
         distill, parallel = self.distill, self.parallel
-        if self.link_mbps and not self.dry_run:
-            raise InputError("--link_mbps applies only with --dry_run")
-        if distill.enabled and self.num_teams == 1:
-            raise InputError(f"--online_distillation {distill.mode} needs --num_teams 2 or more")
         if self.job_teams.stop > self.num_teams:
             raise InputError(
                 f"--team_index {distill.team_index} must be less than --num_teams {self.num_teams}"
@@ -64,8 +69,6 @@ class TrainConfig:
                 "--exchange_dir applies only with --online_distillation weights or overlap, "
                 "or with --diloco_steps"
             )
-        for flag in sorted(changed(self).keys() & _BETWEEN_JOBS) if not distill.folder else ():
-            raise InputError(f"--{flag} applies only with --exchange_dir")
         if self.averages_between_jobs and self.teacher.ranks:
             raise InputError(
                 "--teacher_ranks cannot follow a team that skips steps, as one may with "
@@ -76,8 +79,6 @@ class TrainConfig:
                 f"--diloco_deadline {self.diloco.deadline:g} must be less than "
                 f"--timeout {parallel.timeout:g}, since the last round may take that long"
             )
-        if self.schedule.learning_rate == "auto":
-            self._check_auto_rate()
         if self.init.init_checkpoint and self.teacher.init_teacher_layers:
             raise InputError("give either --init_checkpoint or --init_teacher_layers")
         if self.optimizer.apex and (parallel.fsdp or parallel.tensor_parallel_size > 1):
@@ -94,16 +95,35 @@ class TrainConfig:
         for name in sorted(self.checkpoint.allowed_changes - known):
             raise InputError(f"--allow_changes: unknown option {name}{did_you_mean(name, known)}")
 
-    def _check_auto_rate(self) -> None:
-        if self.optimizer.name != "muon":
-            raise InputError(
-                f"--learning_rate auto knows only muon; give a rate for {self.optimizer.name}"
-            )
-        if self.init.init_checkpoint or self.teacher.init_teacher_layers:
-            raise InputError(
-                "--learning_rate auto is for a new model, and would undo a trained one; "
-                "give a --learning_rate, or use --recipe continue"
-            )
+    def origin(self, name: str) -> Origin:
+        return self.origins.get(name, DEFAULT)
+
+    def choosing(self, origin: str, **changes: Any) -> Self:
+        """With these values, whoever had chosen them before."""
+        origins = {**self.origins, **dict.fromkeys(changes, Origin(origin))}
+        return build(type(self), values(self) | changes | {"origins": origins})
+
+    def implying(self, origin: str, **changes: Any) -> Self:
+        """With those of these values that nobody has chosen."""
+        return self.choosing(origin, **{k: v for k, v in changes.items() if k not in self.origins})
+
+    def no_effect(self, reason: str, *names: str) -> list[str]:
+        """A notice of any of these options that the user has set."""
+        every = values(self)
+        named = (name for name in names if every[name] and self.origin(name).by_user)
+        given = [self.origin(name).refer(name) for name in named]
+        return [f"{', '.join(given)}: no effect, since {reason}"] if given else []
+
+    def extra_masking_at(self, phase_step: int) -> float:
+        flat, start = self.schedule.flat_steps, 0
+        if flat and self.data.extra_masking_falls == "in_cooldown":
+            start = flat[-1]
+        progress = max(0, phase_step - start) / max(1, self.schedule.max_steps - start)
+        return self.data.extra_masking_at(progress)
+
+    @property
+    def starts_trained(self) -> bool:
+        return bool(self.init.init_checkpoint or self.teacher.init_teacher_layers)
 
     @property
     def averages_between_jobs(self) -> bool:
@@ -140,6 +160,7 @@ class TrainConfig:
             "distillation_loss": self.distill.loss_name,
         }
         resolved["text"] = list(map(str, self.data.text))
+        resolved["recipe"] = list(map(str, self.recipe))
         used = (item for item in (values(self) | resolved).items() if item[0] not in UNUSED)
         return {name: str(value) if isinstance(value, Location) else value for name, value in used}
 

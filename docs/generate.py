@@ -4,7 +4,6 @@ It also writes codistill/api/keywords.py, from which type checkers learn the fla
 """
 
 import ast
-import dataclasses
 import inspect
 import json
 import re
@@ -78,7 +77,7 @@ def flags_page() -> Iterator[str]:
     for name in COMMANDS:
         command = import_module(f"codistill.cli.{name.replace('-', '_')}")
         yield from (f"## codistill {name}", markdown(command.__doc__ or ""))
-        members = dataclasses.fields(command.Config)
+        members = options.members(command.Config)
         if own := [field for field in members if not options.is_part(field)]:
             yield flag_table(own)
         for part in filter(options.is_part, members):

@@ -25,16 +25,16 @@ fi
 LENGTH1=32 LENGTH2=128 "$root/data/both_phases.sh" "$out/data" "$@" --recipe demo
 
 echo "== Training two teams that average their weights, then phase 2 at the longer length"
-flags=(--recipe fast --recipe slow-link --recipe demo)
-if grep -qs '"optimizer": "adam"' "$out/run/run.json"; then # An earlier release began this run.
-    flags=(--recipe quickstart)
-fi
+flags=(--recipe slow-link --recipe demo)
 held_out=$out/data/phase1/corpus_test_0.hdf5
-[[ -f $held_out ]] || flags+=(--eval_steps 0) # Too little to hold out.
-"$root/launch/pretrain.sh" "$out/data" "$out/run" "${flags[@]}"
+"$root/launch/pretrain.sh" "$out/data" "$out/run" "${flags[@]}" &
+job=$!
+trap 'kill "$job" 2>/dev/null; wait "$job"; exit 143' TERM INT HUP # It saves before it ends.
+wait "$job"
+trap - TERM INT HUP
 
-echo "== Exporting team 0"
-[[ -f $out/model/config.json ]] || codistill export "$out/run" --team 0 --output_dir "$out/model"
+echo "== Exporting the best team"
+[[ -f $out/model/config.json ]] || codistill export "$out/run" --output_dir "$out/model"
 codistill fill-mask "$out/model" "${prompts[@]}"
 echo "== The model is in $out/model, and the metrics are in $out/run"
 if [[ -f $held_out ]]; then

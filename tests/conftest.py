@@ -28,6 +28,21 @@ CONFIGS = {
     "deep": CLASSIC | {"hidden_size": 24, "num_hidden_layers": 3} | NO_DROPOUT,
     "modern": CLASSIC | {"model_type": "modernbert", "local_attention": 8},
 }
+# The tests' expectations are written for these, so that the defaults are free to improve.
+PLAIN_RECIPE = """
+optimizer = "lamb"
+lr_schedule = "polynomial"
+weight_decay_rate = 0.01
+beta1 = 0.9
+beta2 = 0.999
+local_init = false
+dynamic_masking = false
+extra_masking = 0
+eval_steps = 0
+burnin_steps = 0
+distillation_steps = 50
+distillation_weight = 1
+"""
 
 
 def documents(count, seed=0, sentences=8):
@@ -58,6 +73,7 @@ def assets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("assets")
     for name, config in CONFIGS.items():
         (folder / f"{name}.json").write_text(json.dumps(config))
+    (folder / "plain.toml").write_text(PLAIN_RECIPE)
     text = write_documents(folder / "text.txt", documents(14))
     common = {"dupe_factor": 2, "test_fraction": 0.2}
     prepare(text, output_dir=folder / "phase1", vocab_size=101, max_seq_length=24, **common)
@@ -69,6 +85,7 @@ def assets(tmp_path_factory):
 @pytest.fixture(scope="session")
 def base_options(assets):
     return {
+        "recipe": assets / "plain.toml",
         "input_file": assets / "phase1",
         "config_file": assets / "classic.json",
         "max_steps": 6,

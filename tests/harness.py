@@ -107,6 +107,11 @@ class Ranks:
         assert set(self.wait(patience=patience)) == {0}, self.output
         return self
 
+    def is_stopped(self):
+        """The job was told to stop, and saved before its end."""
+        assert set(self.wait()) == {143}, self.output
+        return self
+
     def is_refused(self, *phrases, ranks=None):
         """Every rank must end with the message, and none with a traceback."""
         assert set(self.wait(ranks)) == {2}, self.output

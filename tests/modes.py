@@ -14,6 +14,7 @@ from codistill.utils.seeds import derive_seed
 SWAP = {"online_distillation": "original", "burnin_steps": 2, "distillation_steps": 3}
 LOGIT = {"online_distillation": "logit", "burnin_steps": 2}
 OVERLAP = SWAP | {"online_distillation": "overlap", "distillation_steps": 2, "swap_delay": 1}
+OVERLAP |= {"distillation_loss": "reverse_kl"}
 TOP_K = LOGIT | {"logit_payload": "topk", "logit_payload_size": 5}
 ADAM = {"optimizer": "adam", "learning_rate": 0.003}
 
@@ -41,7 +42,7 @@ def assert_follows_the_equations(train, run, ranks, options, teacher=None):
     ours = [spec.models.starting(parsed, spec.resume, team) for team in parsed.job_teams]
     starts = [model.state_dict() for model in ours]
     models = [reference.transformers_model(m.config, m.state_dict()).double() for m in ours]
-    losses = reference.codistil(models, batch_of, flat(parsed), teacher)
+    losses = reference.codistil(models, batch_of, flat(spec.config), teacher)
     job.succeeds()
     for team, model in enumerate(models):
         assert_close(to_transformers(weights(run, team), ours[team].config), model.state_dict())

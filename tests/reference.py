@@ -131,7 +131,7 @@ def learning_rate(options, step):
 def peer_loss(heads, peers, options):
     total, temperature = 0, options.distillation_temperature
     compact = options.logit_payload == "topk"
-    reverse = options.distillation_loss != "cross_entropy" and not compact
+    reverse = options.distillation_loss == "kl_divergence"
     for head in range(min(map(len, (heads, *peers)))):
         logits, targets = heads[head][0], [peer[head][0] for peer in peers]
         if compact and head == 0:

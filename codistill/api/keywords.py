@@ -37,6 +37,7 @@ class PrepareFlags(TypedDict, total=False):
 class TrainFlags(TypedDict, total=False):
     recipe: Paths | None
     seed: int | None
+    print_config: bool | None
     dry_run: bool | None
     link_mbps: float | None
     text: Paths | None
@@ -44,12 +45,14 @@ class TrainFlags(TypedDict, total=False):
     input_weights: Text | None
     tokenizer: Text | None
     vocab_file: Paths | None
+    vocab_size: int | None
     text_key: Text | None
     encoding: Text | None
     encoding_errors: Literal["strict", "replace"] | None
     max_seq_length: int | None
     masked_lm_prob: float | None
     extra_masking: float | None
+    extra_masking_falls: Literal["in_cooldown", "throughout"] | None
     train_batch_size: int | None
     gradient_accumulation_steps: int | None
     dynamic_masking: bool | None
@@ -148,7 +151,6 @@ class TrainFlags(TypedDict, total=False):
     target_mlm_accuracy: float | None
     log_freq: int | None
     report_to: Literal["wandb", "mlflow", "tensorboard"] | Sequence[Literal["wandb", "mlflow", "tensorboard"]] | None  # noqa: E501  # fmt: skip
-    tensorboard: bool | None
     disable_progress_bar: bool | None
     num_ranks: int | None
     tensor_parallel_size: int | None
@@ -186,6 +188,7 @@ class FinetuneFlags(TypedDict, total=False):
     task_type: Literal["classification", "regression", "tagging"] | None
     label_names: str | Sequence[str] | None
     encoding: Text | None
+    encoding_errors: Literal["strict", "replace"] | None
     learning_rate: float | None
     num_train_epochs: float | None
     max_steps: int | None

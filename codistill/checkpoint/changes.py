@@ -1,9 +1,11 @@
 """Refusing a resumed job that would silently become another run."""
 
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
 from codistill.checkpoint.config import CheckpointConfig
+from codistill.checkpoint.migrate import migrated
 from codistill.checkpoint.resume import ResumePoint
 from codistill.checkpoint.snapshot import Snapshot
 from codistill.distill.config import DistillConfig
@@ -23,27 +25,18 @@ _KEPT_ACROSS_PHASES = {
 }
 # What a team that has trained alone has not used, and so may choose afresh when it gains peers.
 _TEAM_OPTIONS = {*fields(DistillConfig), *fields(DiLoCoConfig)}
-# A snapshot that lacks one of these was made with its default.
-_ADDED_SINCE_THE_FIRST_RELEASE = {
-    "lr_schedule": "polynomial",
-    "ema_decay": 0.0,
-    "embedding_lr_scale": 1.0,
-    "diloco_bits": None,
-    "diloco_reduce_scatter": False,
-    "extra_masking": 0.0,
-    "fixed_shapes": False,
-}
 _WSD_LENGTHS = {"max_steps", "cooldown_proportion", "cooldown_steps"}
-_ONLY_AT_FIRST = ("init_checkpoint", "init_teacher_layers")
+_ONLY_AT_FIRST = ("init_checkpoint", "init_teacher_layers", "vocab_size")
 
 
 def check_unchanged(
-    resume: ResumePoint, settings: dict[str, Any], config: CheckpointConfig
+    resume: ResumePoint, settings: dict[str, Any], unchosen: Set[str], config: CheckpointConfig
 ) -> None:
+    """The settings that are `unchosen` had no effect on the stored run, or have none now."""
     if resume.snapshot is None:
         return
-    before = _ADDED_SINCE_THE_FIRST_RELEASE | resume.snapshot.settings
-    names = set(settings) - {name for name in _ONLY_AT_FIRST if settings[name] is None}
+    before = migrated(resume.snapshot.settings)
+    names = set(settings) - unchosen - {name for name in _ONLY_AT_FIRST if settings[name] is None}
     if resume.begins_phase:
         names &= _KEPT_ACROSS_PHASES
     if before["num_teams"] == 1 < settings["num_teams"]:

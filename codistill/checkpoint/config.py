@@ -4,10 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codistill.storage.copies import working_folder
-from codistill.utils.options import free, option
+from codistill.utils.options import Condition, free, option
 from codistill.utils.urls import URL, Location
 
 _DATA_OPTIONS = {"text", "input_weights", "max_seq_length", "masked_lm_prob"}
+
+_NEW_MODEL = Condition(
+    lambda o: not (o.init_checkpoint or o.init_teacher_layers), "to a model that starts untrained"
+)
+_SAVES = Condition(lambda o: not o.skip_checkpoint, "without --skip_checkpoint")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +27,9 @@ class InitConfig:
     init_checkpoint: str | None = option(
         "start from this run, Hugging Face model or older checkpoint, or its URL", None, common=True
     )
-    local_init: bool = option("start a new modern encoder's heads on a token's neighbours", False)
+    local_init: bool = option(
+        "start a new modern encoder's heads on a token's neighbours", True, when=_NEW_MODEL
+    )
     disable_weight_tying: bool = free("give the decoder its own weights", False)
 
 
@@ -34,12 +41,25 @@ class CheckpointConfig:
         "the run's folder, which every node must see, or its URL", flag="output_dir", common=True
     )
     every: int = free(
-        "the steps between snapshots", 100, least=1, flag="num_steps_per_checkpoint", common=True
+        "the steps between snapshots",
+        100,
+        least=1,
+        flag="num_steps_per_checkpoint",
+        common=True,
+        kept=True,
+        when=_SAVES,
     )
     keep: int = free(
-        "how many snapshots to keep", 3, least=1, flag="keep_n_most_recent_checkpoints"
+        "how many snapshots to keep, beside the best",
+        3,
+        least=1,
+        flag="keep_n_most_recent_checkpoints",
+        kept=True,
+        when=_SAVES,
     )
-    first_checkpoint_step: int = free("take no periodic snapshot before this step", 0, least=0)
+    first_checkpoint_step: int = free(
+        "take no periodic snapshot before this step", 0, least=0, when=_SAVES
+    )
     skip_checkpoint: bool = free("save nothing, as for a timing run", False)
     steps_this_run: int = free("save and stop at this step of the phase", -1, least=-1)
     resume_from_checkpoint: bool = free("always on, since the same command resumes a run", False)
@@ -48,7 +68,12 @@ class CheckpointConfig:
     resume_teams: str | None = free("the saved team that each team takes, such as 0,0", None)
     allow_changes: str = free("the options that may differ from the snapshot's, or all", "")
     phase2: bool = free("go on from phase 1 with new data and a new schedule", False)
-    phase1_end_step: int | None = free("the step that phase 1 must have reached", None, least=1)
+    phase1_end_step: int | None = free(
+        "the step that phase 1 must have reached",
+        None,
+        least=1,
+        when=Condition(lambda o: o.phase2, "with --phase2"),
+    )
 
     @property
     def url(self) -> URL | None:

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Self
 from torch import Tensor
 
 from codistill.checkpoint.huggingface import read_safetensors
+from codistill.checkpoint.migrate import migrated
 from codistill.checkpoint.source import SOURCE_FILE
 from codistill.data.vocabulary import VOCABULARY_FILES
 from codistill.models.config import BertConfig, parse_config
@@ -141,7 +142,7 @@ class Snapshot:
 
     @property
     def flat_steps(self) -> range | None:
-        return build(ScheduleConfig, self.settings).flat_steps
+        return build(ScheduleConfig, migrated(self.settings)).flat_steps
 
     def needed_files(self, teams: Iterable[int], kinds: Iterable[Kind] = KINDS) -> list[str]:
         parts = [part_name(team, kind) for team in sorted(set(teams)) for kind in kinds]

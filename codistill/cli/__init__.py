@@ -11,7 +11,7 @@ from importlib import import_module
 
 from codistill import __version__
 from codistill.utils.errors import MEMORY_REMEDY, InputError, did_you_mean, explain, logger
-from codistill.utils.flags import overridden
+from codistill.utils.flags import check_urls, overridden
 
 COMMANDS = {
     "prepare": "turn text into a vocabulary and training shards",
@@ -39,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.addHandler(handler)
     logger.propagate = False
     try:
+        if name != "fill-mask":  # Its sentences may begin with any link.
+            check_urls([name, *rest])
         if name in ("-h", "--help"):
             print("usage: codistill COMMAND [--help | ...]\n")
             print("\n".join(f"  {command:15}{about}" for command, about in COMMANDS.items()))

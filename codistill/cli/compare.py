@@ -5,16 +5,19 @@ Any other flag is `codistill train`'s, and applies to every run. The same comman
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from codistill.cli.recipes import read_variants
+from codistill.cli.recipes import Recipe
+from codistill.cli.settings import resolve_settings
 from codistill.cli.train import parse_train_config
 from codistill.config import TrainConfig
 from codistill.distributed.environment import launched
 from codistill.eval.task_config import SuiteConfig
-from codistill.experiments.methods import BASELINES, MODES, choose_methods
-from codistill.utils.errors import InputError
+from codistill.experiments.methods import BASELINES, MODES, Variant, choose_methods
+from codistill.utils.errors import InputError, logger
 from codistill.utils.flags import parse
+from codistill.utils.layers import Layer, Origin
 from codistill.utils.options import SEED_LIMITS, option
 
 
@@ -37,6 +40,23 @@ class Config:
     quick: bool = option("score them on the quick suite only", False)
 
 
+def read_variants(recipes: Sequence[Path]) -> dict[str, Variant]:
+    """Their `[compare.NAME]` tables."""
+    variants = {}
+    for recipe in map(Recipe.open, recipes):
+        for name, values in recipe.tables.get("compare", {}).items():
+            if not isinstance(values, dict):
+                raise InputError(
+                    f"{recipe.path}: {name} belongs in a table such as [compare.diloco]"
+                )
+            method = values.pop("method", "")
+            if not isinstance(method, str):
+                raise InputError(f"{recipe.path}: {name}'s method must be a string")
+            origin = Origin(f"[compare.{name}] of {recipe.path}", by_user=True)
+            variants[name] = Variant(method, Layer(origin, recipe.checked(TrainConfig, values)))
+    return variants
+
+
 def run(argv: Sequence[str]) -> None:
     rest: list[str] = []
     config = parse(Config, argv, "compare", __doc__, unknown=rest)
@@ -47,9 +67,9 @@ def run(argv: Sequence[str]) -> None:
     if config.quick and not config.tasks:
         raise InputError("--quick applies only with --tasks")
     ranks = [f"--num_ranks={config.num_ranks}"] * bool(config.num_ranks)
-    recipe = parse_train_config([*rest, *ranks, f"--output_dir={config.output_dir}"])
-    variants = read_variants(rest, TrainConfig)
-    methods = choose_methods(recipe, variants, config.methods, config.num_ranks)
+    words = [*rest, *ranks, f"--output_dir={config.output_dir}"]
+    recipe = resolve_settings(words, None, logger.warning, keep_idle=True)
+    methods = choose_methods(recipe, read_variants(recipe.recipe), config.methods, config.num_ranks)
     from codistill.experiments.results import RECORD, Comparison, markdown
     from codistill.experiments.runs import compare, plan_scoring
 
@@ -57,8 +77,9 @@ def run(argv: Sequence[str]) -> None:
     if (config.output_dir / RECORD).exists():
         Comparison.open(config.output_dir / RECORD)  # Another program's file is refused.
     suite = SuiteConfig(tasks=config.tasks, quick=config.quick) if config.tasks else None
-    scoring = plan_scoring(methods, config.seeds, suite, config.output_dir) if suite else None
-    compare(methods, config.seeds, config.test_file, results)
+    parse_run = partial(parse_train_config, report=lambda _: None)  # Each run reports for itself.
+    scoring = suite and plan_scoring(methods, config.seeds, suite, config.output_dir, parse_run)
+    compare(methods, config.seeds, config.test_file, results, parse_run)
     print(markdown(results.table()), flush=True)
     if scoring:
         print(f"\n{markdown(scoring().table())}")

@@ -8,14 +8,15 @@ For example, with a published model's tokenizer, or with a new one:
 
 from collections.abc import Sequence
 
-from codistill.cli.recipes import expand_recipe
+from codistill.cli.recipes import open_recipes
 from codistill.data.prepare_config import PrepareConfig as Config
-from codistill.utils.flags import parse
+from codistill.utils.flags import read_flags, resolve
 
 
 def run(argv: Sequence[str]) -> None:
-    flags = expand_recipe(argv, Config, {"prepare": True})
-    config = parse(Config, flags, "prepare", __doc__)
+    typed = read_flags(Config, argv, "prepare", __doc__)
+    recipes = [recipe.layer(Config, "prepare") for recipe in open_recipes(typed)]
+    config = resolve(Config, [*recipes, typed], "prepare")
     from codistill.data.prepare import prepare
 
     print(f"{config.output_dir}: {prepare(config)}")

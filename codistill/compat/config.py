@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from codistill.utils.options import free, option
+from codistill.utils.options import Condition, free, option
 
 UNUSED = ("max_predictions_per_seq", "bert_model", "local_rank")
 
@@ -16,10 +16,23 @@ class LegacyConfig:
     dialect: Literal["codistill", "pfnet", "nvidia", "mlperf"] = free(
         "the trainer whose meanings the flags have, which is inferred from them", "codistill"
     )
-    restart_bias_correction: bool = option("count updates from zero again in phase 2", False)
-    init_moments: bool = free("take an older --init_checkpoint's moments too", False)
+    restart_bias_correction: bool = option(
+        "count updates from zero again in phase 2",
+        False,
+        when=Condition(lambda o: o.phase2, "with --phase2"),
+    )
+    init_moments: bool = free(
+        "take an older --init_checkpoint's moments too",
+        False,
+        when=Condition(lambda o: o.init_checkpoint, "with --init_checkpoint"),
+    )
     eval_iter_samples: int = free("a team's rows between evaluations; -1 is off", -1)
-    eval_iter_start_samples: int = free("a team's rows before the first of those", 0, least=0)
+    eval_iter_start_samples: int = free(
+        "a team's rows before the first of those",
+        0,
+        least=0,
+        when=Condition(lambda o: o.eval_iter_samples > 0, "with --eval_iter_samples"),
+    )
     checkpoint_prefix: str | None = free("resume only from MLPerf's files with this prefix", None)
     mlperf_log: bool = free("print MLPerf's log lines", False)
     json_summary: Path | None = free("also write the first team's rows here, as DLLogger", None)

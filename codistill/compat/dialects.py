@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from codistill.checkpoint.config import CheckpointConfig
 from codistill.utils.errors import InputError
-from codistill.utils.flags import Parser, argument_type
+from codistill.utils.flags import Parser, argument_type, as_flags
+from codistill.utils.layers import Origin, Settings
 from codistill.utils.options import number
 
 # Their spelling, and the flags of ours that stand for it.
@@ -57,9 +57,31 @@ _BY_SAMPLES = (
     "num_samples_per_checkpoint",
     "min_samples_to_start_checkpoints",
 )
+OLDER_DEFAULTS: dict[str, Any] = {
+    "optimizer": "lamb",
+    "learning_rate": 5e-5,
+    "max_steps": 1000,
+    "train_batch_size": 32,
+    "lr_schedule": "polynomial",
+    "warmup_proportion": 0.01,
+    "weight_decay_rate": 0.01,
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "local_init": False,
+    "dynamic_masking": False,
+    "extra_masking": 0.0,
+    "eval_steps": 0,
+    "eval_on_start": False,
+    "num_eval_examples": 10_000,
+    "num_steps_per_checkpoint": 100,
+    "log_freq": 50,
+}
+"""What those trainers have in common."""
 _DEFAULTS = {
     "codistill": "",
-    "pfnet": "--precision=fp32 --restart_bias_correction",
+    "pfnet": """
+        --precision=fp32 --restart_bias_correction --burnin_steps=0 --distillation_steps=50
+        --distillation_weight=1""",
     "nvidia": "--precision=fp32 --restart_bias_correction --lr_step_offset=1 --log_freq=1",
     "mlperf": """
         --precision=fp32 --lr_step_offset=1 --lr_decay_power=1 --log_freq=1 --train_batch_size=18
@@ -68,24 +90,30 @@ _DEFAULTS = {
         --max_samples_termination=14000000 --num_samples_per_checkpoint=500000
         --min_samples_to_start_checkpoints=3000000""",
 }
+# No older trainer has these flags, so whoever gives one means ours.
+_OURS = {"lr_step_offset", "lr_decay_steps", "checkpoint_prefix", "first_checkpoint_step"}
 _PHASE1_END_STEP = 7038
 _PFNET_PHASE2_MICRO_BATCH = 8
 
 
 @dataclass(frozen=True)
 class Translation:
+    origin: Origin
     defaults: list[str]
-    """Flags that go before a recipe's."""
     flags: list[str]
     notes: list[str]
     theirs: Namespace
     """What has no flag of ours, and can be used only once the batch is known."""
 
-    def adjusted(self, values: dict[str, Any], team_size: Callable[[], int]) -> dict[str, Any]:
-        """Our options' values, as the dialect means them."""
-        if meaning := _MEANINGS.get(values["dialect"]):
-            values = values | meaning(Namespace(**values), team_size(), self)
-        return values | _counted_in_samples(Namespace(**values), self.theirs)
+    def changes(self, command: Settings, team_size: Callable[[], int]) -> dict[str, Any]:
+        """The options that the dialect means otherwise than we do, with our values for them."""
+        options, changes = Namespace(**vars(command.with_defaults())), {}
+        if meaning := _MEANINGS.get(options.dialect):
+            changes = meaning(options, team_size(), self)
+        changes |= _counted_in_samples(Namespace(**vars(options) | changes), self.theirs)
+        given = {name for name, origin in command.origins.items() if origin != self.origin}
+        overruled = given & {*_OURS, "num_steps_per_checkpoint"}
+        return {name: value for name, value in changes.items() if name not in overruled}
 
 
 def translate(argv: Sequence[str]) -> Translation:
@@ -94,10 +122,12 @@ def translate(argv: Sequence[str]) -> Translation:
         raise InputError(f"{flag} is not supported: {_REFUSED[flag]}")
     parser = _parser()
     dialect = parser.parse_known_args(argv)[0].dialect or _inferred(names)
-    defaults = _DEFAULTS[dialect].split()
+    defaults = as_flags(OLDER_DEFAULTS) if dialect != "codistill" else []
+    defaults += _DEFAULTS[dialect].split()
     if dialect == "mlperf" and "INIT_LOSS_SCALE" in os.environ:
         defaults.append(f"--init_loss_scale={os.environ['INIT_LOSS_SCALE']}")
-    theirs, defaults = parser.parse_known_args([*defaults, f"--dialect={dialect}"])
+    theirs, defaults = parser.parse_known_args(defaults)
+    defaults += [f"--dialect={dialect}"] * (dialect != "codistill")
     theirs, rest = parser.parse_known_args(argv, theirs)
     if theirs.train_mlm_accuracy_window_size:
         raise InputError(
@@ -105,7 +135,7 @@ def translate(argv: Sequence[str]) -> Translation:
             "held-out rows; pass 0"
         )
 
-    flags = [f"--dialect={dialect}"]
+    flags = []
     for word in rest:
         name, equals, value = word.partition("=")
         flags.append(_RENAMED.get(name, name) + equals + value)
@@ -117,7 +147,7 @@ def translate(argv: Sequence[str]) -> Translation:
         for reason, words in _NEEDLESS.items()
         if (given := [f for word in words.split() if (f := f"--{word.rstrip('=')}") in names])
     ]
-    return Translation(defaults, flags, notes, theirs)
+    return Translation(Origin(f"the {dialect} dialect"), defaults, flags, notes, theirs)
 
 
 def _parser() -> Parser:
@@ -144,17 +174,22 @@ def _inferred(names: set[str]) -> str:
 
 
 def _pfnet(options: Namespace, team_size: int, said: Translation) -> dict[str, Any]:
-    lamb = options.optimizer.endswith("lamb")
+    name = options.optimizer
+    lamb = name.endswith("lamb")
     batch = max(1, options.train_batch_size // team_size)
     changes: dict[str, Any] = {
-        "optimizer": "bert_lamb" if lamb else "bert_adam",
+        "optimizer": {"lamb": "bert_lamb", "adam": "bert_adam"}.get(name, name),
         "lr_step_offset": int(lamb),
         "train_batch_size": batch * team_size,
     }
+    if options.online_distillation != "none" and options.logit_payload == "dense":
+        changes["distillation_loss"] = options.distillation_loss or "kl_divergence"
     if batch * team_size != options.train_batch_size:
         said.notes.append(f"--train_batch_size is rounded to {batch} on each of {team_size} ranks")
     if options.resume_step >= 0:
         said.notes.append("--resume_step takes effect here, though pfnet's trainer ignores it")
+    if options.lr_schedule != "polynomial" or options.learning_rate == "auto":
+        return changes
     if not options.phase2:
         return changes | {"lr_decay_steps": int(options.max_steps / 9 * 10)}
 
@@ -215,13 +250,13 @@ def _counted_in_samples(options: Namespace, theirs: Namespace) -> dict[str, Any]
         max(0, math.ceil((getattr(theirs, name) or 0) / (options.train_batch_size * packing)))
         for name in _BY_SAMPLES
     )
-    changes: dict[str, Any] = {
-        "eval_iter_samples": math.ceil(options.eval_iter_samples / packing),
-        "eval_iter_start_samples": math.ceil(options.eval_iter_start_samples / packing),
-        "first_checkpoint_step": first or options.first_checkpoint_step,
-    }
-    given = options.num_steps_per_checkpoint != CheckpointConfig.every
-    if every and not given:
+    changes: dict[str, Any] = {}
+    if packing > 1:
+        for name in ("eval_iter_samples", "eval_iter_start_samples"):
+            changes[name] = math.ceil(getattr(options, name) / packing)
+    if first:
+        changes["first_checkpoint_step"] = first
+    if every:
         changes["num_steps_per_checkpoint"] = every
     if 0 < most < options.max_steps and not 0 <= options.steps_this_run < most:
         changes["steps_this_run"] = most

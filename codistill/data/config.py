@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from codistill.data.prepare_config import (
     ENCODING_ERRORS_HELP,
@@ -17,10 +18,16 @@ from codistill.data.prepare_config import (
 )
 from codistill.utils.cache import CACHE_VARIABLE
 from codistill.utils.errors import InputError
-from codistill.utils.options import free, number, option
+from codistill.utils.options import Condition, free, number, option
 
 _MASKING_STAGE = 0.05
 SHARD_CACHE_GB, SHARD_CACHE_VARIABLE = 20, "CODISTILL_SHARD_CACHE_GB"
+
+_TEXT = Condition(lambda o: o.text, "with --text")
+_TRAINS_VOCABULARY = Condition(
+    lambda o: o.text and not (o.tokenizer or o.vocab_file or o.init_checkpoint or o.teacher),
+    "with --text, for a new model that has no tokenizer or teacher",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,39 +35,63 @@ class DataConfig:
     """Data"""
 
     text: tuple[Path, ...] = free(
-        "text files, tables or folders, to prepare with the model's tokenizer",
+        "text files, tables or folders, to tokenize and train on",
         (),
         common=True,
         repeats=True,
+        replaces=["input_file"],
     )
     input_file: str = free(
         "prepared shards: a folder, glob, zip or URL; several, with commas between, are mixed",
         "",
         common=True,
+        replaces=["text"],
     )
     input_weights: str | None = free(
-        "each source's share of the samples, such as 3,1 (default: by their sizes)", None
+        "each source's share of the samples, such as 3,1 (default: by their sizes)", None, kept=True
     )
     tokenizer: str | None = free(f"{TOKENIZER_HELP} (default: the shards' or the model's)", None)
-    vocab_file: Path | None = free("the shards' vocab.txt (default: the one beside them)", None)
-    text_key: str = free(TEXT_KEY_HELP, "text")
-    encoding: str | None = free(ENCODING_HELP, None)
-    encoding_errors: EncodingErrors = free(ENCODING_ERRORS_HELP, "strict")
+    vocab_file: Path | None = free(
+        "the shards' vocab.txt (default: the one beside them)",
+        None,
+        replaces=["tokenizer"],
+        when=Condition(lambda o: not o.tokenizer, "without --tokenizer"),
+    )
+    vocab_size: int | None = option(
+        "the size of the vocabulary to train (default: one that suits the text and the model)",
+        None,
+        least=32,
+        most=1 << 22,
+        needs=_TRAINS_VOCABULARY,
+    )
+    text_key: str = free(TEXT_KEY_HELP, "text", when=_TEXT, kept=True)
+    encoding: str | None = free(ENCODING_HELP, None, when=_TEXT, kept=True)
+    encoding_errors: EncodingErrors = free(ENCODING_ERRORS_HELP, "strict", when=_TEXT, kept=True)
     max_seq_length: int | None = free(
         "the tokens in a sample of token shards (default: as prepared, or 512 for --text)",
         None,
+        kept=True,
     )
     masked_lm_prob: float | None = free(
         "the share of tokens to predict in token shards (default: as prepared)",
         None,
         above=0,
         most=1,
+        kept=True,
     )
     extra_masking: float = option(
         "mask this much more of the tokens at first, falling to no more by the phase's end",
-        0.0,
+        0.45,
         least=0,
         below=1,
+    )
+    extra_masking_falls: Literal["in_cooldown", "throughout"] = option(
+        "when it falls; a run can be extended without a trace only if that is in the cooldown",
+        "in_cooldown",
+        when=Condition(
+            lambda o: o.extra_masking and o.lr_schedule == "wsd",
+            "with --extra_masking and --lr_schedule wsd",
+        ),
     )
     train_batch_size: int = option(
         "the sequences in one update of one team", 32, least=1, most=1 << 20, common=True
@@ -68,7 +99,7 @@ class DataConfig:
     gradient_accumulation_steps: int = free(
         "the micro-batches in one update", 1, least=1, most=1 << 20, common=True
     )
-    dynamic_masking: bool = option("draw fresh masks for every sample", False, common=True)
+    dynamic_masking: bool = option("draw fresh masks for every sample", True)
     whole_word_masking: bool = option("make fresh masks cover whole words", False)
     fixed_shapes: bool = option(
         "give every batch of token shards one shape, by letting rows span documents", False
@@ -103,7 +134,7 @@ class DataConfig:
         return weights
 
     def extra_masking_at(self, progress: float) -> float:
-        """It falls in stages, so that batches of one shape keep it for long."""
+        """It falls in stages as `progress` goes to 1, so that batches keep one shape for long."""
         stages = math.ceil(self.extra_masking / _MASKING_STAGE - 1e-9)
         return self.extra_masking * round(stages * (1 - progress)) / max(1, stages)
 
@@ -133,6 +164,7 @@ class StorageConfig:
         f"(default: {SHARD_CACHE_VARIABLE}, or {SHARD_CACHE_GB})",
         None,
         least=0.01,
+        when=Condition(lambda o: "://" in f"{o.input_file}{o.eval_dir}", "to shards at a URL"),
     )
 
     def apply(self) -> None:

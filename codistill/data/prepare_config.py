@@ -24,7 +24,9 @@ class PrepareConfig:
         "text files, tables or folders, compressed or not", positional=True
     )
     output_dir: Location = option("where to write the tokenizer and the shards")
-    recipe: Path | None = option("a TOML file, or a preset, with flags under [prepare]", None)
+    recipe: tuple[Path, ...] = option(
+        "a TOML file, or a preset, with flags under [prepare]", (), repeats=True
+    )
     vocab_size: int | None = option(
         "train a vocabulary of this size (default: one that suits the amount of text)",
         None,

@@ -21,7 +21,8 @@ from codistill.distill.weights import WeightSwap
 from codistill.distributed.teams import Teams, check_unmerged, unwrap
 from codistill.losses import Divergence, Term, head_loss
 from codistill.utils.errors import InputError
-from codistill.utils.options import checked, fields
+from codistill.utils.layers import COMMAND_LINE, Layer, Settings
+from codistill.utils.options import build, checked, fields
 
 
 class Codistiller(TargetSource):
@@ -46,8 +47,8 @@ class Codistiller(TargetSource):
         mode: "weights" (or "original") swaps weights and runs the peers here. "overlap" sends
             them in the background. "logit" exchanges logits at every step, and needs the same
             batch in every team while `shares_batches(step)`.
-        loss: "reverse_kl" (or "kl_divergence") is KL(own ‖ peers), and the default unless the
-            payload is compact. "forward_kl" (or "cross_entropy") is KL(peers ‖ own).
+        loss: "reverse_kl" (or "kl_divergence") is KL(own ‖ peers). "forward_kl" (or
+            "cross_entropy") is KL(peers ‖ own), and the default.
         weight: The factor on the divergence.
         temperature: Softens both sides. The divergence is multiplied by its square.
         peer_dropout: Run the peers in training mode.
@@ -228,16 +229,16 @@ def _as_config(arguments: dict[str, Any]) -> DistillConfig:
     """The trainer's checks, whose messages then name arguments in place of flags."""
     known, given = fields(DistillConfig), {}
     if folder := arguments.pop("folder"):
-        given = {"folder": folder.path, "team_index": folder.team}
-        given["max_staleness"] = folder.max_staleness
-    for field in known.values():
+        given = {"exchange_dir": folder.path, "team_index": folder.team}
+    for flag, field in known.items():
         if (value := arguments.get(field.name)) is not None:
             try:
-                given[field.name] = checked(field, value)
+                given[flag] = checked(field, value)
             except InputError as error:
                 raise InputError(f"{field.name} {error}") from None
     try:
-        return DistillConfig(**given)
+        Settings(DistillConfig, [Layer(COMMAND_LINE, given)]).drop_idle(lambda _: None)
+        return build(DistillConfig, given | {"max_staleness": folder and folder.max_staleness})
     except InputError as error:
         raise InputError(re.sub(r"--(\w+)", lambda flag: known[flag[1]].name, str(error))) from None
 

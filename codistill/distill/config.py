@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codistill.comm.formats import Payload, WeightFormat
+from codistill.optim.config import SWAPS
 from codistill.utils.errors import InputError
-from codistill.utils.options import free, option
+from codistill.utils.options import Condition, free, option
 from codistill.utils.urls import Location
 
 Mode = Literal["none", "original", "overlap", "logit"]
@@ -15,6 +16,30 @@ MODE_ALIASES = {"weights": "original"}
 LOSS_ALIASES = {"forward_kl": "cross_entropy", "reverse_kl": "kl_divergence"}
 
 _STALE_SWAPS = 10
+
+_SEVERAL_TEAMS = Condition(lambda o: o.num_teams != 1, "with --num_teams 2 or more")
+_CODISTILS = Condition(
+    lambda o: o.online_distillation != "none" and o.num_teams != 1, "with --online_distillation"
+)
+_DISTILS = Condition(
+    lambda o: _CODISTILS.holds(o) or any(map(vars(o).get, ("teacher", "teacher_cache"))),
+    "with --online_distillation or a --teacher",
+)
+_OVERLAPS = Condition(
+    lambda o: o.online_distillation == "overlap" and o.num_teams != 1,
+    "with --online_distillation overlap",
+)
+_LOGITS = Condition(
+    lambda o: o.online_distillation == "logit" and o.num_teams != 1,
+    "with --online_distillation logit",
+)
+_COMPACT = Condition(
+    lambda o: _LOGITS.holds(o) and o.logit_payload != "dense",
+    "with --logit_payload topk or sampled",
+)
+_SWAPS_BETWEEN_JOBS = Condition(
+    lambda o: o.exchange_dir and SWAPS.holds(o), "with --exchange_dir and --online_distillation"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +52,7 @@ class DistillConfig:
         flag="online_distillation",
         aliases=MODE_ALIASES,
         common=True,
+        needs=_SEVERAL_TEAMS,
     )
     num_teams: int | None = option(
         "the number of replicas (default: 2 when teams meet, else 1)",
@@ -35,44 +61,69 @@ class DistillConfig:
         most=1 << 12,
     )
     burnin_steps: int = option(
-        "the steps before distillation starts, counted across phases", 0, least=0, common=True
+        "the steps before distillation starts, counted across phases (default: a tenth of the run)",
+        0,
+        least=0,
+        common=True,
+        when=_CODISTILS,
     )
-    every: int = option("the steps between weight swaps", 50, least=1, flag="distillation_steps")
-    weight: float = option("the factor on the divergence", 1.0, least=0, flag="distillation_weight")
+    every: int = option(
+        "the steps between weight swaps (default: a tenth of the run, and at most 1,000)",
+        50,
+        least=1,
+        flag="distillation_steps",
+        when=SWAPS,
+    )
+    weight: float = option(
+        "the factor on the divergence (default: from 0.3 to 3, as the text repeats more)",
+        1.0,
+        least=0,
+        flag="distillation_weight",
+        when=_DISTILS,
+    )
     loss: LossName | None = option(
-        "the divergence's direction (default: reverse_kl, or forward_kl for compact logits)",
+        "the divergence's direction (default: forward_kl)",
         None,
         flag="distillation_loss",
         aliases=LOSS_ALIASES,
+        when=_DISTILS,
     )
     temperature: float = option(
-        "softens both distributions", 1.0, above=0, flag="distillation_temperature"
+        "softens both distributions", 1.0, above=0, flag="distillation_temperature", when=_DISTILS
     )
-    peer_dropout: bool = option("run the peers with dropout", False)
-    topology: Topology = option("learn from all the other teams, or from the next only", "all")
+    peer_dropout: bool = option("run the peers with dropout", False, needs=SWAPS)
+    topology: Topology = option(
+        "learn from all the other teams, or from the next only", "all", when=_CODISTILS
+    )
     pull: float = option(
         "start all teams alike, and at each swap move this share of the way to the peers",
         0.0,
         least=0,
         most=1,
         flag="swap_pull",
+        needs=SWAPS,
     )
     weight_format: WeightFormat | None = option(
-        "how weights travel (default: bf16 in overlap, else fp32)", None, flag="swap_precision"
+        "how weights travel (default: bf16 in overlap, else fp32)",
+        None,
+        flag="swap_precision",
+        needs=SWAPS,
     )
     delay: int | None = option(
-        "in overlap, the steps until a swap is used (default: half of --distillation_steps)",
+        "the steps until a swap is used (default: half of --distillation_steps)",
         None,
         least=1,
         flag="swap_delay",
+        needs=_OVERLAPS,
     )
-    payload: Payload = option("which logits travel", "dense", flag="logit_payload")
+    payload: Payload = option("which logits travel", "dense", flag="logit_payload", needs=_LOGITS)
     payload_size: int | None = option(
         "the tokens sent for each prediction (default: up to 64 for topk, 128 for sampled)",
         None,
         least=1,
         most=1 << 22,
         flag="logit_payload_size",
+        needs=_COMPACT,
     )
     folder: Location | None = free(
         "run each team as its own job, and meet in this folder or URL", None, flag="exchange_dir"
@@ -81,10 +132,16 @@ class DistillConfig:
         "which of those teams this job is, from 0", None, least=0, below=1 << 12
     )
     max_staleness: int | None = option(
-        "the steps after which a silent peer is dropped (default: ten swaps)", None, least=1
+        "the steps after which a silent peer is dropped (default: ten swaps)",
+        None,
+        least=1,
+        needs=_SWAPS_BETWEEN_JOBS,
     )
     max_peer_gap: float = free(
-        "leave out another job's model while its loss exceeds ours by this share", 0.02, least=0
+        "leave out another job's model while its loss exceeds ours by this share",
+        0.02,
+        least=0,
+        needs=_SWAPS_BETWEEN_JOBS,
     )
 
     @property
@@ -114,7 +171,7 @@ class DistillConfig:
 
     @property
     def loss_name(self) -> LossName:
-        return self.loss or ("cross_entropy" if self.compact else "kl_divergence")
+        return self.loss or "cross_entropy"
 
     @property
     def reverse(self) -> bool:
@@ -146,20 +203,8 @@ class DistillConfig:
         return [other for other in range(num_teams) if other != team]
 
     def __post_init__(self) -> None:
-        weights = self.swaps_weights, "online_distillation weights or overlap"
-        compact = self.compact, "logit_payload topk or sampled"
-        for flag, given, (applies, where) in (
-            ("logit_payload", self.compact, (self.exchanges_logits, "online_distillation logit")),
-            ("logit_payload_size", self.payload_size, compact),
-            ("swap_delay", self.delay, (self.overlaps, "online_distillation overlap")),
-            ("swap_precision", self.weight_format, weights),
-            ("swap_pull", self.pull, weights),
-            ("peer_dropout", self.peer_dropout and self.enabled, weights),
-            ("exchange_dir", self.folder and self.enabled, weights),
-            ("max_staleness", self.max_staleness, (bool(self.folder), "exchange_dir")),
-        ):
-            if given and not applies:
-                raise InputError(f"--{flag} applies only with --{where}")
+        if self.folder and self.exchanges_logits:
+            raise InputError(f"--exchange_dir applies only {SWAPS.words}")
         if self.compact and self.reverse:
             raise InputError(
                 "--distillation_loss reverse_kl needs the peer's probability of every token, which "

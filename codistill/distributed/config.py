@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codistill.utils.errors import InputError
-from codistill.utils.options import free
+from codistill.utils.options import Condition, free
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,11 @@ class ParallelConfig:
         "split each model over this many ranks", 1, least=1, most=1 << 12
     )
     tensor_parallel: Literal["vocabulary", "all"] = free(
-        "what to split: all adds the attention heads and the feed-forward columns", "vocabulary"
+        "what to split: all adds the attention heads and the feed-forward columns",
+        "vocabulary",
+        when=Condition(
+            lambda o: o.tensor_parallel_size > 1, "with a --tensor_parallel_size above 1"
+        ),
     )
     fsdp: bool = free("shard the parameters and the optimizer's state over each team", False)
     timeout: float = free("seconds that a rank may wait for anything", 900.0, above=0, most=10**9)

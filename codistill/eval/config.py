@@ -12,11 +12,21 @@ class EvalConfig:
     """Evaluation"""
 
     eval_steps: int = free(
-        "the steps between evaluations; 0 is at the end only", 0, least=0, common=True
+        "the steps between evaluations; 0 is at the end only (default: up to 20 times in a run)",
+        0,
+        least=0,
+        common=True,
+        kept=True,
     )
-    eval_on_start: bool = free("also evaluate before the phase's first step", False)
+    eval_on_start: bool = free(
+        "evaluate before the phase's first step too (default: on for --text or trained weights)",
+        False,
+        kept=True,
+    )
     eval_dir: str | None = free("the held-out shards (default: those in --input_file)", None)
-    num_eval_examples: int = free("the most held-out rows to use from each source", 10_000, least=1)
+    num_eval_examples: int = free(
+        "the most held-out rows to use from each source", 10_000, least=1, kept=True
+    )
     eval_batch_size: int | None = free(
         "the rows in a batch (default: as in training)", None, least=1, most=1 << 20
     )

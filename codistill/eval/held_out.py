@@ -47,8 +47,8 @@ def checksum(sources: Sequence[HeldOut]) -> int:
     tokens = labels = 0
     for rows in (rows for source in sources for rows in source.batches):
         used = np.arange(rows.input_ids.shape[1]) < rows.lengths[:, None]
-        tokens = zlib.crc32(rows.input_ids[used].astype(np.int64), tokens)
-        labels = zlib.crc32(rows.labels[used].astype(np.int64), labels)
+        tokens = zlib.crc32(rows.input_ids[used].astype(np.int64).data, tokens)
+        labels = zlib.crc32(rows.labels[used].astype(np.int64).data, labels)
     return tokens << 32 | labels
 
 

@@ -14,13 +14,14 @@ from torch import Tensor
 
 from codistill.checkpoint.loading import SavedModel, open_model
 from codistill.checkpoint.snapshot import snapshot_folders
+from codistill.config import TrainConfig
 from codistill.data.rows import Rows
 from codistill.distributed.launch import launch_locally
 from codistill.distributed.teams import accelerator
 from codistill.eval.held_out import evaluate, evaluation_shards, held_out_rows
 from codistill.eval.suite import read_suite
 from codistill.eval.task_config import FinetuneConfig, SuiteConfig
-from codistill.experiments.methods import Method
+from codistill.experiments.methods import Method, chosen_values
 from codistill.experiments.results import Comparison, Outcome, Run
 from codistill.experiments.scores import SUBFOLDER, Scores
 from codistill.experiments.scoring import check_folder, score
@@ -33,34 +34,41 @@ from codistill.trainer.spec import RunSpec, build_run_spec
 from codistill.utils.errors import InputError
 from codistill.utils.flags import as_flags
 from codistill.utils.host import available_cores
-from codistill.utils.options import replace
 
 _PEER_COST = 1 / 3  # A forward pass, as a share of a forward and a backward.
 
+Parse = Callable[[Sequence[str]], TrainConfig]
+"""From the words of `train` to its config."""
+
 
 def compare(
-    methods: Sequence[Method], seeds: Sequence[int], test_file: str | None, into: Comparison
+    methods: Sequence[Method],
+    seeds: Sequence[int],
+    test_file: str | None,
+    into: Comparison,
+    parse: Parse,
 ) -> None:
     """Finished runs are kept, and a stopped one resumes. `into` is saved after each."""
     trials = list(product(dict.fromkeys(seeds), methods))
-    specs = [_spec(method, seed, into.folder) for seed, method in trials]  # Refuse before any run.
+    commands = [_flags(method, seed, into.folder) for seed, method in trials]
+    specs = [_spec(parse(flags)) for flags in commands]  # Refuse before any run.
     test = _test_rows(test_file, specs[0])
     most = max(method.config.parallel.num_ranks or 1 for method in methods)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, available_cores() // most)))
     predictions: dict[str, list[Tensor]] = {method.name: [] for method in methods}
-    for number, ((seed, method), spec) in enumerate(zip(trials, specs, strict=True), 1):
-        config = spec.config
+    for index, (seed, method) in enumerate(trials):
+        flags, spec, config = commands[index], specs[index], specs[index].config
         if spec.resume.state.step < spec.last_step:
-            print(f"run {number} of {len(trials)}: {method.name}, seed {seed}", flush=True)
-            launch_locally(as_flags(config), config.parallel.num_ranks or 1)
-            if _spec(method, seed, into.folder).resume.state.step < spec.last_step:
+            print(f"run {index + 1} of {len(trials)}: {method.name}, seed {seed}", flush=True)
+            launch_locally(flags, config.parallel.num_ranks or 1)
+            if _spec(parse(flags)).resume.state.step < spec.last_step:
                 raise InputError(
                     f"{config.checkpoint.output_dir} stopped early; the same command goes on"
                 )
         models = (_final(config.checkpoint.output_dir, team).model() for team in config.job_teams)
         losses = [evaluate(m.to(accelerator()), test, "fp32") for m in (models if test else ())]
         test_loss = _finite(mean(each["eval_mlm_loss"] for each in losses)) if losses else None
-        outcome = into.outcomes.setdefault(method.name, _blank(method))
+        outcome = into.outcomes.setdefault(method.name, _blank(config))
         outcome.runs.append(_read(method, spec, test_loss))
         if len(seeds) > 1:
             predictions[method.name].append(
@@ -74,7 +82,7 @@ def compare(
 
 
 def plan_scoring(
-    methods: Sequence[Method], seeds: Sequence[int], config: SuiteConfig, folder: Path
+    methods: Sequence[Method], seeds: Sequence[int], config: SuiteConfig, folder: Path, parse: Parse
 ) -> Callable[[], Scores]:
     """Check the tasks now, and return the function that scores the finished runs.
 
@@ -82,7 +90,7 @@ def plan_scoring(
     """
     suite = read_suite(config)
     check_folder(folder / SUBFOLDER)
-    if _spec(methods[0], seeds[0], folder).models.vocabulary is None:
+    if _spec(parse(_flags(methods[0], seeds[0], folder))).models.vocabulary is None:
         raise InputError("--tasks needs the shards' tokenizer; give its vocab.txt as --vocab_file")
 
     def trained(method: Method, seed: int) -> SavedModel:
@@ -102,8 +110,12 @@ def _final(run: Path, team: int = 0) -> SavedModel:
     return open_model(str(run), team, max(snapshot_folders(run)))
 
 
-def _spec(method: Method, seed: int, folder: Path) -> RunSpec:
-    config = replace(method.config, seed=seed, output_dir=_run_folder(method, seed, folder))
+def _flags(method: Method, seed: int, folder: Path) -> list[str]:
+    own = {"seed": seed, "output_dir": _run_folder(method, seed, folder)}
+    return as_flags(chosen_values(method.config) | own)
+
+
+def _spec(config: TrainConfig) -> RunSpec:
     return build_run_spec(config, config.parallel.num_ranks or 1, accelerator())
 
 
@@ -117,13 +129,12 @@ def _test_rows(source: str | None, spec: RunSpec) -> list[Rows]:
     raise InputError(f"--test_file {source} has no rows")
 
 
-def _blank(method: Method) -> Outcome:
-    config = method.config
+def _blank(config: TrainConfig) -> Outcome:
     hidden = config.distill.steps_in_flight / config.distill.every
     if config.num_teams == 1 or config.distill.exchanges_logits:
         hidden = 1
-    local = "--output_dir", "--input_file", "--eval_dir", "--vocab_file", "--config_file"
-    flags = [flag for flag in as_flags(config) if not flag.startswith(local)]
+    local = "--output_dir", "--input_file", "--eval_dir", "--vocab_file", "--config_file", "--seed"
+    flags = [flag for flag in as_flags(chosen_values(config)) if not flag.startswith(local)]
     return Outcome(flags, 0 if config.diloco.every else hidden, [])
 
 

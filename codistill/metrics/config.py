@@ -10,16 +10,11 @@ from codistill.utils.options import free
 class MetricsConfig:
     """Logging"""
 
-    log_freq: int = free("the steps between rows of metrics", 50, least=1)
+    log_freq: int = free("the steps between rows of metrics", 50, least=1, kept=True)
     report_to: tuple[Literal["wandb", "mlflow", "tensorboard"], ...] = free(
         "the trackers that also get each row", (), repeats=True
     )
-    tensorboard: bool = free("the same as --report_to tensorboard", False)
     disable_progress_bar: bool = free("print plain lines on a terminal too", False)
-
-    @property
-    def writes_events(self) -> bool:
-        return self.tensorboard or "tensorboard" in self.report_to
 
     @property
     def services(self) -> list[str]:

@@ -12,7 +12,7 @@ def import_tensorboard() -> Any:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
         raise InputError(
-            "--tensorboard, or --report_to tensorboard, needs the tensorboard package; install it"
+            "--report_to tensorboard needs the tensorboard package; install it"
         ) from error
     return SummaryWriter
 

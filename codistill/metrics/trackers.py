@@ -23,7 +23,7 @@ _MOST_PATIENCE = 20.0
 
 def check_trackers(config: MetricsConfig) -> None:
     """This asks nothing of any server."""
-    if config.writes_events:
+    if "tensorboard" in config.report_to:
         import_tensorboard()
     for name in config.services:
         # A folder of logs named wandb would pass for a package, but it has no origin.

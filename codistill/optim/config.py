@@ -5,10 +5,18 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codistill.utils.errors import InputError
-from codistill.utils.options import changed, free, option
+from codistill.utils.options import MOST_STEPS, Condition, free, option
 
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
-_ONLY_WITH = {"cooldown_proportion": "wsd", "cooldown_steps": "wsd", "lr_decay_steps": "polynomial"}
+
+_MUON = Condition(lambda o: o.optimizer == "muon", "with --optimizer muon")
+WSD = Condition(lambda o: o.lr_schedule == "wsd", "with --lr_schedule wsd")
+_POLYNOMIAL = Condition(lambda o: o.lr_schedule == "polynomial", "with --lr_schedule polynomial")
+SWAPS = Condition(
+    lambda o: o.online_distillation in ("original", "overlap") and o.num_teams != 1,
+    "with --online_distillation weights or overlap",
+)
+_FP16 = Condition(lambda o: o.precision == "fp16", "with --precision fp16")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,18 +25,22 @@ class OptimizerConfig:
 
     name: Literal["lamb", "adam", "muon", "bert_lamb", "bert_adam"] = option(
         "adam is AdamW, muon is for hidden matrices beside it, and the bert_ ones are Google's",
-        "lamb",
+        "muon",
         flag="optimizer",
         common=True,
     )
     weight_decay: float = option(
-        "the weight decay; biases and norms get none", 0.01, least=0, flag="weight_decay_rate"
+        "the weight decay; biases and norms get none", 0.05, least=0, flag="weight_decay_rate"
     )
     embedding_lr_scale: float = option(
-        "with muon, the factor on the rate of embeddings and output layers", 1.0, above=0, most=1e3
+        "the factor on the rate of embeddings and output layers",
+        0.2,
+        above=0,
+        most=1e3,
+        when=_MUON,
     )
-    beta1: float = option("the decay of the first moment", 0.9, least=0, below=1)
-    beta2: float = option("the decay of the second moment", 0.999, least=0, below=1)
+    beta1: float = option("the decay of the first moment", 0.8, least=0, below=1)
+    beta2: float = option("the decay of the second moment", 0.997, least=0, below=1)
     max_grad_norm: float = option("clip the gradients' norm to this; 0 does not clip", 1.0, least=0)
     ema_decay: float = option(
         "evaluate, export and send to peers a moving average of the weights; 0 is off",
@@ -47,41 +59,58 @@ class OptimizerConfig:
 class ScheduleConfig:
     """Learning rate"""
 
-    max_steps: int = option("the updates in this phase", 1000, least=1, common=True)
+    max_steps: int = option(
+        "the updates in this phase (default: as many as suit the text and the model)",
+        1000,
+        least=1,
+        most=MOST_STEPS,
+        common=True,
+    )
     epochs: float | None = free(
         "the length as each team's passes over the data", None, above=0, most=1e9, common=True
     )
     max_tokens: int | None = free("the length as the tokens that each team sees", None, least=1)
     learning_rate: float | Literal["auto"] = option(
-        "the peak learning rate; auto chooses muon's from the width, the batch and the length",
-        5e-5,
+        "the peak learning rate; auto chooses it from the model, the batch and the length",
+        "auto",
         least=0,
         common=True,
     )
     warmup_proportion: float = option(
-        "the share of the steps that warm up", 0.01, least=0, most=1, common=True
+        "the share of the steps that warm up",
+        0.05,
+        least=0,
+        most=1,
+        common=True,
+        replaces=["warmup_steps"],
+        when=Condition(lambda o: not o.warmup_steps, "without --warmup_steps"),
     )
-    warmup_steps: float = option("the warm-up's length, in place of that share", 0.0, least=0)
+    warmup_steps: float = option(
+        "the warm-up's length, in place of that share", 0.0, least=0, most=MOST_STEPS
+    )
     start_warmup_step: float = option("the step at which warm-up is at zero", 0.0)
     lr_schedule: Literal["polynomial", "wsd"] = option(
-        "after warm-up, decay at once, or stay flat until a cooldown (wsd)", "polynomial"
+        "after warm-up, decay at once, or stay flat until a cooldown (wsd)", "wsd"
     )
     cooldown_proportion: float = option(
-        "the share of the steps in which wsd cools down", 0.4, above=0, most=1
+        "the share of the steps in which wsd cools down",
+        0.6,
+        above=0,
+        most=1,
+        replaces=["cooldown_steps"],
+        when=Condition(lambda o: not o.cooldown_steps, "without --cooldown_steps"),
+        needs=WSD,
     )
     cooldown_steps: int | None = option(
-        "the cooldown's length, in place of that share", None, least=1
+        "the cooldown's length, in place of that share", None, least=1, needs=WSD
     )
     lr_decay_power: float | None = option(
-        "the decay's exponent (default: 0.5 for lamb, and otherwise 1)", None, least=0, most=100
+        "the decay's exponent (default: 1, or 0.5 for lamb's polynomial)", None, least=0, most=100
     )
-    lr_decay_steps: int | None = option("the step at which the rate reaches zero", None, least=1)
+    lr_decay_steps: int | None = option(
+        "the step at which the rate reaches zero", None, least=1, needs=_POLYNOMIAL
+    )
     lr_step_offset: int = option("the first update's place on the curve", 0, least=0)
-
-    def __post_init__(self) -> None:
-        for flag in sorted(changed(self).keys() & _ONLY_WITH.keys()):
-            if _ONLY_WITH[flag] != self.lr_schedule:
-                raise InputError(f"--{flag} applies only with --lr_schedule {_ONLY_WITH[flag]}")
 
     @property
     def flat_steps(self) -> range | None:
@@ -104,11 +133,15 @@ class PrecisionConfig:
         "how peers' models compute; int8 is for CPUs (default: as --precision)",
         None,
         flag="peer_precision",
+        needs=SWAPS,
     )
-    loss_scale: float = option("a static loss scale for fp16; 0 is dynamic", 0.0, least=0)
-    init_loss_scale: float = free("where the dynamic loss scale starts", 2.0**20, above=0)
+    loss_scale: float = option("a static loss scale; 0 is dynamic", 0.0, least=0, needs=_FP16)
+    init_loss_scale: float = free(
+        "where the dynamic loss scale starts",
+        2.0**20,
+        above=0,
+        when=Condition(
+            lambda o: _FP16.holds(o) and not o.loss_scale, f"{_FP16.words} and no --loss_scale"
+        ),
+    )
     max_skipped_steps: int = free("stop after this many non-finite steps in a row", 30, least=1)
-
-    def __post_init__(self) -> None:
-        if self.loss_scale and self.name != "fp16":
-            raise InputError("--loss_scale applies only with --precision fp16")

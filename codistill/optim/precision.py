@@ -36,11 +36,7 @@ def choose_precision(name: PrecisionName, device: torch.device, width: int) -> s
     return "bf16" if faster else "fp32"
 
 
-def check_peer_precision(name: str | None, device: torch.device, runs_peers: bool) -> None:
-    if name and not runs_peers:
-        raise InputError(
-            "--peer_precision applies only with --online_distillation weights or overlap"
-        )
+def check_peer_precision(name: str | None, device: torch.device) -> None:
     if name == "int8" and (device.type != "cpu" or kernels.library() is None):
         raise InputError("--peer_precision int8 needs a CPU and a C++ compiler; leave it out")
 

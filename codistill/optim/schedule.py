@@ -6,6 +6,7 @@ from typing import Self
 from codistill.optim.config import ScheduleConfig
 
 _HIGHEST_RATE = 0.02
+_ADAM_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Schedule:
         return self.peak * (left / span if left > 0 and span > 0 else 0.0) ** self.power
 
 
-def muon_learning_rate(width: int, batch_tokens: float, steps: int) -> float:
+def auto_learning_rate(optimizer: str, width: int, batch_tokens: float, steps: int) -> float:
     """For training from scratch. docs/benchmarks.md says how far this has been checked."""
     rate = 0.012 * (width / 64) ** -0.75 * (batch_tokens / 1024) ** 0.2 * (steps / 1000) ** -0.35
-    return float(f"{min(rate, _HIGHEST_RATE):.2g}")
+    rate = min(rate, _HIGHEST_RATE) * (_ADAM_SHARE if optimizer.endswith("adam") else 1)
+    return float(f"{rate:.2g}")

@@ -4,10 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from codistill.utils.errors import InputError
-from codistill.utils.options import changed, free, option
+from codistill.utils.options import Condition, free, option
 
 _HIGHEST_AUTO_RATE = 1.5
-_ONLY_WITH_BITS = "diloco_density", "diloco_fragments", "diloco_delay", "diloco_reduce_scatter"
+
+_AVERAGES = Condition(lambda o: o.diloco_steps, "with --diloco_steps")
+_STREAMS = Condition(lambda o: o.diloco_steps and o.diloco_bits, "with --diloco_bits")
+_BETWEEN_JOBS = Condition(
+    lambda o: o.diloco_steps and o.exchange_dir, "with --exchange_dir and --diloco_steps"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,21 +28,24 @@ class DiLoCoConfig:
     )
     lr: float | Literal["auto"] = option(
         "the outer learning rate; auto chooses it by the number of teams",
-        0.7,
+        "auto",
         above=0,
         flag="diloco_lr",
+        when=_AVERAGES,
     )
     momentum: float | Literal["auto"] = option(
         "the outer momentum; auto chooses it by the number of teams",
-        0.9,
+        "auto",
         least=0,
         below=1,
         flag="diloco_momentum",
+        when=_AVERAGES,
     )
     bits: int | None = option(
         "compress each value to 1, 2 or 4 bits, and send it in the background",
         None,
         flag="diloco_bits",
+        needs=_AVERAGES,
     )
     density: float = option(
         "send only this share of the values, the largest",
@@ -45,32 +53,41 @@ class DiLoCoConfig:
         above=0,
         most=1,
         flag="diloco_density",
+        needs=_STREAMS,
     )
     fragments: int = option(
-        "send the model in this many parts, which take turns", 1, least=1, flag="diloco_fragments"
+        "send the model in this many parts, which take turns",
+        1,
+        least=1,
+        flag="diloco_fragments",
+        needs=_STREAMS,
     )
     delay: int | None = option(
         "the steps until a fragment is applied (default: until the next one leaves)",
         None,
         least=0,
         flag="diloco_delay",
+        needs=_STREAMS,
     )
     reduce_scatter: bool = option(
         "each team averages a slice, so that its bytes barely grow with the number of teams",
         False,
         flag="diloco_reduce_scatter",
+        needs=_STREAMS,
     )
     deadline: float = free(
         "between separate jobs, the seconds for which a round stays open for late teams",
         60.0,
         above=0,
         flag="diloco_deadline",
+        needs=_BETWEEN_JOBS,
     )
     checkpoint_rounds: int = free(
         "between separate jobs, the rounds between the whole copies that newcomers start from",
         50,
         least=1,
         flag="diloco_checkpoint_rounds",
+        needs=_BETWEEN_JOBS,
     )
 
     def outer_settings(self, teams: float) -> tuple[float, float]:
@@ -86,10 +103,8 @@ class DiLoCoConfig:
     def __post_init__(self) -> None:
         if self.bits not in (None, 1, 2, 4):
             raise InputError(f"--diloco_bits must be 1, 2 or 4, not {self.bits}")
-        if self.bits and not self.every:
-            raise InputError("--diloco_bits applies only with --diloco_steps")
-        for flag, value in changed(self).items():
-            if flag in _ONLY_WITH_BITS and not self.bits:
-                raise InputError(f"--{flag} applies only with --diloco_bits")
-            if flag in ("diloco_fragments", "diloco_delay") and value > self.every:
-                raise InputError(f"--{flag} {value} must be at most --diloco_steps {self.every}")
+        for name, value in (("fragments", self.fragments), ("delay", self.delay or 0)):
+            if self.bits and value > self.every:
+                raise InputError(
+                    f"--diloco_{name} {value} must be at most --diloco_steps {self.every}"
+                )

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from codistill.distributed.collectives import stack_from_ranks
 from codistill.distributed.dtensor import fill, local, part_for, whole
 from codistill.distributed.teams import Teams, check_unmerged, unwrap
 from codistill.sync.base import ParameterSync
+from codistill.sync.config import DiLoCoConfig
 from codistill.utils.errors import InputError
 
 BUCKET_ELEMENTS = 1 << 24  # Of a sharded model, a rank holds about this much whole.
@@ -32,7 +34,8 @@ class DiLoCo(ParameterSync):
         model: This team's replica, already on its device.
         teams: From `split`.
         every: Inner steps between outer ones.
-        lr, momentum: Of the outer optimizer, which is SGD with Nesterov momentum.
+        lr, momentum: Of the outer optimizer, which is SGD with Nesterov momentum. By default
+            they suit the number of teams.
         init_sync: Start every team from team 0's parameters, which are sent only if the teams'
             differ. Pass False when resuming.
     """
@@ -43,10 +46,11 @@ class DiLoCo(ParameterSync):
         teams: Teams,
         *,
         every: int = 50,
-        lr: float = 0.7,
-        momentum: float = 0.9,
+        lr: float | Literal["auto"] = "auto",
+        momentum: float | Literal["auto"] = "auto",
         init_sync: bool = True,
     ) -> None:
+        lr, momentum = DiLoCoConfig(lr=lr, momentum=momentum).outer_settings(teams.num_teams)
         if every < 1 or not lr > 0 or not 0 <= momentum < 1:
             raise InputError(
                 f"need every >= 1, lr > 0 and 0 <= momentum < 1, not {every}, {lr}, {momentum}"

@@ -7,9 +7,10 @@ from typing import Literal
 from codistill.distill.config import LOSS_ALIASES, LossName
 from codistill.optim.config import PrecisionName
 from codistill.utils.errors import InputError
-from codistill.utils.options import changed, free, option
+from codistill.utils.options import Condition, free, option
 
-_NEED_WEIGHTS = ("teacher_config_file", "teacher_ranks", "init_teacher_layers")
+_RUNS = Condition(lambda o: o.teacher, "with --teacher")
+_TEACHES = Condition(lambda o: o.teacher or o.teacher_cache, "with --teacher")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,43 +21,62 @@ class TeacherConfig:
         "distil this run, Hugging Face model or older checkpoint", None, flag="teacher", common=True
     )
     config_file: Path | None = free(
-        "the teacher's JSON, for an older checkpoint", None, flag="teacher_config_file"
+        "the teacher's JSON, for an older checkpoint", None, flag="teacher_config_file", needs=_RUNS
     )
     precision: PrecisionName | None = option(
-        "the teacher's precision (default: --precision)", None, flag="teacher_precision"
+        "the teacher's precision (default: --precision)",
+        None,
+        flag="teacher_precision",
+        needs=_TEACHES,
     )
     ranks: int = free(
-        "run it on the job's last N ranks", 0, least=0, most=1 << 10, flag="teacher_ranks"
+        "run it on the job's last N ranks",
+        0,
+        least=0,
+        most=1 << 10,
+        flag="teacher_ranks",
+        needs=_RUNS,
     )
     cache: Path | None = free("a folder that cache-teacher filled", None, flag="teacher_cache")
     weight: float | None = option(
-        "its loss's factor (default: --distillation_weight)", None, least=0, flag="teacher_weight"
+        "its loss's factor (default: --distillation_weight if given, else 1)",
+        None,
+        least=0,
+        flag="teacher_weight",
+        needs=_TEACHES,
     )
     temperature: float | None = option(
-        "its own --distillation_temperature", None, above=0, flag="teacher_temperature"
+        "its own --distillation_temperature",
+        None,
+        above=0,
+        flag="teacher_temperature",
+        needs=_TEACHES,
     )
     loss: LossName | None = option(
         "the direction (default: --distillation_loss if given, else forward_kl)",
         None,
         flag="teacher_loss",
         aliases=LOSS_ALIASES,
+        needs=_TEACHES,
     )
-    task_weight: float = option("the factor on the losses against the labels", 1.0, least=0)
+    task_weight: float = option(
+        "the factor on the losses against the labels", 1.0, least=0, needs=_TEACHES
+    )
     hidden_weight: float = option(
         "the factor on the error in its last hidden states (1 if it has no masked-LM head)",
         0.0,
         least=0,
+        needs=_TEACHES,
     )
-    init_teacher_layers: str | None = option("start from these of its layers, such as 0,5,11", None)
+    init_teacher_layers: str | None = option(
+        "start from these of its layers, such as 0,5,11", None, needs=_RUNS
+    )
 
     @property
     def enabled(self) -> bool:
         return bool(self.model or self.cache)
 
     def __post_init__(self) -> None:
-        for name in changed(self):
-            if not (self.model if name in _NEED_WEIGHTS else self.enabled):
-                raise InputError(f"--{name} applies only with --teacher")
         if self.cache and self.ranks:
             raise InputError("--teacher_cache leaves --teacher_ranks nothing to do; give only one")
 

@@ -27,6 +27,7 @@ from codistill.metrics.trackers import TrackerSink
 from codistill.models.base import Bert
 from codistill.models.batch import Batch
 from codistill.models.build import build_blank_model
+from codistill.models.fallback import FallbackBert
 from codistill.optim.ema import MovingAverage
 from codistill.optim.lamb import Lamb
 from codistill.optim.muon import Muon
@@ -84,9 +85,11 @@ def build_optimizer(
 def hidden_matrices(model: Bert) -> list[str]:
     """The weights that map hidden states to hidden states, and not to or from a set of classes."""
     tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-    linear = (m.weight for m in model.modules() if isinstance(m, nn.Linear))
-    classes = model.config.vocab_size, 2
-    hidden = {weight for weight in linear if len(weight) not in classes} - tables
+    linear = {m.weight for m in model.modules() if isinstance(m, nn.Linear)}
+    outputs = {m.weight for name, m in model.named_modules() if name in ("mlm.decoder", "nsp")}
+    if isinstance(model, FallbackBert):
+        outputs.add(getattr(model.network.get_output_embeddings(), "weight", None))
+    hidden = linear - tables - outputs
     return [name for name, weight in model.named_parameters() if weight in hidden]
 
 
@@ -228,7 +231,7 @@ def build_sinks(
     sinks: list[MetricsSink] = [
         JsonLinesSink(run, team, state.phase, state.step, not state.phase_step)
     ]
-    if config.metrics.writes_events:
+    if "tensorboard" in config.metrics.report_to:
         sinks.append(TensorBoardSink(run, team, state.step))
     for name in config.metrics.services:
         sinks.append(TrackerSink(name, run, team, config.as_json(), config.parallel.timeout))

@@ -1,5 +1,6 @@
 """A run's data: its sources, their sizes and weights, and their held-out rows."""
 
+import dataclasses
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from codistill.config import TrainConfig
 from codistill.data.config import DataConfig
@@ -20,6 +23,7 @@ from codistill.data.rows import Rows
 from codistill.data.shards import Reader, Shard, Splits, Summary, check_one_kind
 from codistill.data.streaming import RemoteShard, cache_limit, uncached
 from codistill.data.tokens import Header
+from codistill.data.vocabulary import Vocabulary
 from codistill.data.windows import TokenSamples
 from codistill.distributed.startup import Share
 from codistill.eval.held_out import HeldOut, evaluation_shards, held_out_rows
@@ -28,7 +32,8 @@ from codistill.teacher.spec import TeacherSpec
 from codistill.utils.errors import InputError
 from codistill.utils.options import values
 
-_ONLY_FOR_TOKENS = ("max_seq_length", "masked_lm_prob")
+_NEED_HELD_OUT = ("eval_steps", "eval_iter_samples", "target_mlm_accuracy")
+_FEWEST_LATER_PIECES = 20
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Source:
     setting: dict[str, Any]
     """What a resumed run must keep. The data is known by its contents, not by its path."""
     about: str
+    masked: float
+    """The share of the tokens that is masked, before any `--extra_masking`."""
 
 
 @dataclass(frozen=True)
@@ -75,10 +82,10 @@ def open_data(
     splits: Sequence[Splits],
     limits: Limits,
     teacher: TeacherSpec | None,
-    micro_batch: int,
     share: Share,
     notes: list[str],
-) -> TrainingData:
+) -> tuple[TrainConfig, TrainingData]:
+    """The config comes back with the masking that the shards imply. Nothing is held out yet."""
     data, sources = config.data, []
     tokens = any(shard.holds_tokens for each in splits for shard in each.training)
     if teacher and teacher.cache and (tokens or len(splits) > 1):
@@ -94,12 +101,17 @@ def open_data(
         if shards and tokens:
             sources.append(_token_source(name, shards, data, limits, share))
         else:
-            sources.append(_pair_source(name, shards, data, limits, teacher, share, notes))
-    if not tokens and (unused := [f"--{name}" for name in _ONLY_FOR_TOKENS if getattr(data, name)]):
-        notes.append(f"{' '.join(unused)}: no effect, since shards of sentence pairs decide that")
+            config, source = _pair_source(name, shards, config, limits, teacher, share, notes)
+            sources.append(source)
+    if not tokens:
+        notes += config.no_effect("shards of pairs decide that", "max_seq_length", "masked_lm_prob")
+    elif not data.dynamic_masking and config.origin("dynamic_masking").by_user:
+        notes.append("--no_dynamic_masking: no effect, since token shards hold no masks")
+    if len(sources) == 1:
+        notes += config.no_effect("there is one source", "input_weights")
     weights = data.weights or [source.size * source.tokens_per_sample for source in sources]
     shares = [weight / sum(weights) for weight in weights]
-    return TrainingData(sources, shares, _held_out(config, splits, shares, limits, micro_batch))
+    return config, TrainingData(sources, shares, [])
 
 
 def _cached_if_they_fit(splits: Sequence[Splits], notes: list[str]) -> Sequence[Splits]:
@@ -136,20 +148,21 @@ def _token_source(
     }
     about = (
         f"{len(shards):,} in {name}: {samples.stream.size:,} tokens in samples of "
-        f"{samples.length}, {samples.masked_lm_prob:.0%} masked afresh"
-    ) + " in whole words" * samples.whole_words
-    return Source(name, samples, samples.samples_per_epoch, samples.width + 2, setting, about)
+        f"{samples.length}, fresh masks"
+    ) + " on whole words" * samples.whole_words
+    sizes = samples.samples_per_epoch, samples.width + 2
+    return Source(name, samples, *sizes, setting, about, samples.masked_lm_prob)
 
 
 def _pair_source(
     name: str,
     shards: list[Shard],
-    config: DataConfig,
+    config: TrainConfig,
     limits: Limits,
     teacher: TeacherSpec | None,
     share: Share,
     notes: list[str],
-) -> Source:
+) -> tuple[TrainConfig, Source]:
     # Only the start of each is checked, which is not worth whole chunks of the cache.
     starts = [shard if shard.member else Shard(uncached(shard.path)) for shard in shards]
     with closing(Reader(starts, limits)) as reader:
@@ -161,7 +174,8 @@ def _pair_source(
             )
         first = reader.block(filled, 0)
     notes += _copies(shards, summaries)
-    samples = Samples(shards, summaries, limits, _masker(config, limits, first))
+    config = _with_masking(config, limits, first)
+    samples = Samples(shards, summaries, limits, _masker(config.data, limits, first))
     if teacher:
         teacher.check_rows(first, name)
     samples.reader.watch(contents := _contents(name, shards, share))
@@ -183,7 +197,8 @@ def _pair_source(
         "content": _digest(contents),
     }
     mean = float(first.lengths.sum() / min(summaries[filled].rows, BLOCK_ROWS))
-    return Source(name, samples, rows, mean, setting, about)
+    masked = float((first.labels >= 0).sum() / first.lengths.sum())
+    return config, Source(name, samples, rows, mean, setting, about, masked)
 
 
 def _summaries(source: str, reader: Reader, share: Share) -> list[Summary]:
@@ -228,6 +243,31 @@ def _copies(shards: list[Shard], summaries: list[Summary]) -> list[str]:
     return []
 
 
+def _with_masking(config: TrainConfig, limits: Limits, rows: Rows) -> TrainConfig:
+    """By default, fresh masks replace the stored ones wherever they can, and are of their kind."""
+    if not limits.vocabulary:
+        try:
+            Masker.from_rows(rows, limits.vocab_size)
+        except InputError:
+            config = config.implying("shards with no known [MASK]", dynamic_masking=False)
+    if not config.data.dynamic_masking:
+        if not config.origin("extra_masking").by_user:
+            config = config.choosing("the stored masks", extra_masking=0.0)
+    elif limits.vocabulary and _masks_whole_words(rows, limits.vocabulary):
+        config = config.implying("the stored masks", whole_word_masking=True)
+    return config
+
+
+def _masks_whole_words(rows: Rows, vocabulary: Vocabulary) -> bool:
+    continuing, open_ended = (
+        p.take(rows.original_ids, mode="clip") for p in vocabulary.word_parts()
+    )
+    masked = rows.labels >= 0
+    later_pieces = masked & continuing & np.roll(open_ended, 1, axis=1)
+    follow_a_mask = np.roll(masked, 1, axis=1)[later_pieces]
+    return len(follow_a_mask) >= _FEWEST_LATER_PIECES and follow_a_mask.mean() > 0.9
+
+
 def _masker(config: DataConfig, limits: Limits, rows: Rows) -> Masker | None:
     if not config.dynamic_masking:
         if config.extra_masking:
@@ -242,15 +282,16 @@ def _masker(config: DataConfig, limits: Limits, rows: Rows) -> Masker | None:
     return Masker.from_rows(rows, limits.vocab_size)
 
 
-def _held_out(
+def with_held_out(
+    training: TrainingData,
     config: TrainConfig,
     splits: Sequence[Splits],
-    shares: list[float],
     limits: Limits,
     micro_batch: int,
-) -> list[HeldOut]:
+    notes: list[str],
+) -> TrainingData:
     data, asked = config.data, config.eval
-    sources, shards = data.sources, [each.test for each in splits]
+    sources, shares, shards = data.sources, training.shares, [each.test for each in splits]
     if asked.eval_dir:
         sources, shares = [asked.eval_dir], [1.0]
         shards = [evaluation_shards(asked.eval_dir, limits.vocabulary, data.input_file)]
@@ -259,10 +300,14 @@ def _held_out(
     names = names if len(set(names)) == len(names) else sources
     how = asked.num_eval_examples, asked.eval_batch_size or micro_batch, data.max_seq_length
     batches = [list(held_out_rows(each, limits, *how)) for each in shards]
-    for flag in ("eval_steps", "eval_iter_samples", "target_mlm_accuracy"):
-        if values(config)[flag] > 0 and not any(batches) and not data.text:
+    for flag in () if any(batches) or data.text else _NEED_HELD_OUT:
+        if values(config)[flag] > 0 and config.origin(flag).by_user:
             raise InputError(
                 f"--{flag} needs held-out rows, but {', '.join(sources)} has none in shards with "
                 f"'test' in their names; give --eval_dir, or --{flag} 0"
             )
-    return [HeldOut(*each) for each in zip(names, shares, batches, strict=True) if each[2]]
+    if not any(batches):
+        unused = "eval_on_start", "num_eval_examples", "eval_batch_size"
+        notes += config.no_effect("nothing is held out", *_NEED_HELD_OUT, *unused)
+    held_out = [HeldOut(*each) for each in zip(names, shares, batches, strict=True) if each[2]]
+    return dataclasses.replace(training, held_out=held_out)

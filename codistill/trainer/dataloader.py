@@ -72,7 +72,7 @@ def _request(spec: RunSpec, state: TrainState, team: int, team_rank: int) -> Req
     part = dp_rank % parts
     stream = "all" if spec.config.distill.shares_batches(state.step) else team
     seed = derive_seed(state.seed, "data", state.phase, stream)
-    extra = spec.config.data.extra_masking_at(state.phase_step / spec.config.schedule.max_steps)
+    extra = spec.config.extra_masking_at(state.phase_step)
     return Request(seed, state.samples + (dp_rank - part) * size, parts * size, part, parts, extra)
 
 

@@ -40,7 +40,7 @@ def describe(spec: RunSpec, device: str) -> str:
         "schedule": f"phase {saving.phase}, {steps:,} steps of {config.optimizer.name}: "
         f"warm-up to {schedule.peak:g} over {schedule.warmup * schedule.steps:,.0f}, "
         f"{flat}then decay of power {schedule.power:g}",
-        "shards": f"\n{'':14}".join(_sources(spec.data, steps * batch)),
+        "shards": f"\n{'':14}".join(_sources(spec.data, steps * batch, config.data.extra_masking)),
         "held out": f"{held_out:,} rows" if held_out else "nothing",
         "output": f"{saving.output_dir}, {'no snapshots' if saving.skip_checkpoint else every}",
     }
@@ -48,12 +48,18 @@ def describe(spec: RunSpec, device: str) -> str:
     return "\n".join([f"{name:13} {text}" for name, text in lines.items()] + notes)
 
 
-def _sources(data: TrainingData, samples: int) -> list[str]:
-    return [
-        f"{source.about}, {f'{share:.0%} of the samples, ' * (share < 1)}"
-        f"{_rounded(samples * share / source.size)} epochs a team"
-        for source, share in zip(data.sources, data.shares, strict=True)
-    ]
+def _sources(data: TrainingData, samples: int, extra_masking: float) -> list[str]:
+    lines = []
+    for source, share in zip(data.sources, data.shares, strict=True):
+        masked = f"{source.masked:.0%} masked"
+        if extra_masking:
+            at_first = min(1, source.masked + extra_masking)
+            masked = f"{at_first:.0%} masked, falling to {source.masked:.0%}"
+        lines.append(
+            f"{source.about}, {masked}, {f'{share:.0%} of the samples, ' * (share < 1)}"
+            f"{_rounded(samples * share / source.size)} epochs a team"
+        )
+    return lines
 
 
 def _rounded(number: float) -> str:

@@ -1,6 +1,7 @@
 """A rank's life: join the job, agree on the run's spec, and train."""
 
 import dataclasses
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from datetime import timedelta
@@ -19,26 +20,31 @@ from codistill.metrics.trackers import TrackerSink, unsent_rows
 from codistill.storage.copies import named_as
 from codistill.trainer.dataloader import build_teacher_dataloader
 from codistill.trainer.describe import describe
+from codistill.trainer.final_model import check_export_place, export_once, exports, set_export_aside
 from codistill.trainer.loop import Trainer
 from codistill.trainer.memory import check_memory
 from codistill.trainer.output import build_output
 from codistill.trainer.spec import RunSpec, build_run_spec, reached_target
 from codistill.trainer.teacher import build_teacher_rank
-from codistill.trainer.text import export_once, prepare_on_first_rank, set_export_aside
+from codistill.trainer.text import prepare_on_first_rank
 from codistill.utils.errors import InputError, abridged
 
 # The watchdog should time out first: its message says what every rank was waiting for.
 _GROUP_TIMEOUT_MARGIN = 20
+_STOPPED_STATUS = 143  # As a shell gives for SIGTERM.
 
 
 def run_rank(config: TrainConfig) -> None:
     # The other ranks need not wait for the export.
-    if _train(config) and config.data.text and not config.checkpoint.skip_checkpoint:
+    if _train(config) and exports(config):
         export_once(config)
 
 
 def _train(config: TrainConfig) -> bool:
-    """Whether this is the first rank of a job that has finished its phase."""
+    """Whether this is the first rank of a job that has finished its phase.
+
+    A job that is told to stop exits here, so that no script takes its model for finished.
+    """
     run, named = config.checkpoint.output_dir, config.checkpoint.output
     timeout = timedelta(seconds=config.parallel.timeout + _GROUP_TIMEOUT_MARGIN)
     context = init_distributed(run, timeout)
@@ -59,6 +65,8 @@ def _train(config: TrainConfig) -> bool:
         output = build_output(config, watchdog)
         output.open(stack)
 
+        if first and exports(config):
+            check_export_place(config)
         if config.data.text:
             config = prepare_on_first_rank(config, watchdog)
         watchdog.waiting_for("the shards and snapshots to be checked")
@@ -79,7 +87,7 @@ def _train(config: TrainConfig) -> bool:
         if first:
             print(describe(spec, context.device.type).replace(str(run), str(named)), flush=True)
         output.claim(spec.record, start.step)
-        if first:
+        if first and exports(config):
             set_export_aside(config)
         barrier()
 
@@ -96,7 +104,7 @@ def _train(config: TrainConfig) -> bool:
         barrier()
         end = work()
         watchdog.waiting_for("the other teams to finish")
-        barrier()
+        stopped = gather(first and end.step < spec.stop_step and not _finished(spec, end.step))[0]
         output.finish()
         stack.close()
         if first:
@@ -106,6 +114,8 @@ def _train(config: TrainConfig) -> bool:
                 more = f", having reached an accuracy of {config.eval.target_mlm_accuracy:g}"
             wrote = end.step > start.step and not config.checkpoint.skip_checkpoint
             print(f"saved {saved}{more}" if wrote else f"stopped at step {end.step}", flush=True)
+    if stopped:
+        sys.exit(_STOPPED_STATUS)
     return first and _finished(spec, end.step)
 
 

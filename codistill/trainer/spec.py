@@ -1,6 +1,5 @@
 """Everything that a job will use, worked out and checked before its first step."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from codistill.compat.config import UNUSED
 from codistill.compat.loading import LegacyHints
 from codistill.compat.optimizers import import_apex
 from codistill.compat.resume import LegacyResume
-from codistill.config import TrainConfig
+from codistill.config import STORED, TrainConfig
 from codistill.data.hdf5 import Limits
 from codistill.data.loader import SampleSource
 from codistill.data.rows import Rows
@@ -25,13 +24,13 @@ from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.metrics.trackers import check_trackers
 from codistill.models.config import limits_of
 from codistill.optim.precision import check_peer_precision, choose_precision
-from codistill.optim.schedule import muon_learning_rate
 from codistill.teacher.spec import TeacherSpec
-from codistill.trainer.data import TrainingData, open_data
+from codistill.trainer.data import TrainingData, open_data, with_held_out
+from codistill.trainer.implied import with_evaluations, with_schedule, with_team_settings
 from codistill.trainer.models import TeamModels
 from codistill.trainer.teacher import choose_teacher
 from codistill.utils.errors import InputError
-from codistill.utils.options import replace
+from codistill.utils.layers import naming_origins
 
 
 @dataclass(frozen=True)
@@ -97,15 +96,26 @@ def build_run_spec(
 
     With `share`, every rank calls it and they divide the reading.
     """
-    unused = [f"--{name}" for name in UNUSED if getattr(config.legacy, name) is not None]
-    notes = [f"{' '.join(unused)}: no effect"] * bool(unused)
+    with naming_origins(config.origins):
+        return _build_run_spec(config, world_size, device, share)
+
+
+def _build_run_spec(
+    config: TrainConfig, world_size: int, device: torch.device, share: Share
+) -> RunSpec:
+    notes = config.no_effect("nothing needs it", *UNUSED)
+    unchosen = config.settings().keys() - config.origins.keys() - {"num_teams"}
+    if config.schedule.epochs or config.schedule.max_tokens:
+        unchosen -= {"max_steps"}
     team_size = config.team_size(world_size)
-    micro_batch = config.data.micro_batch_size(team_size // config.parallel.layer_shards)
+    dp_size = team_size // config.parallel.layer_shards
+    if config.origin("train_batch_size").by_user:  # This is known before any file is read.
+        config.data.micro_batch_size(dp_size)
     if config.optimizer.apex:
         import_apex()
     if config.runtime.compile:
         check_compiler(device)
-    check_peer_precision(config.precision.peer, device, config.distill.swaps_weights)
+    check_peer_precision(config.precision.peer, device)
     check_trackers(config.metrics)
     splits = share(find_shards, config.data.sources)
     check_one_kind(shards := [shard for each in splits for shard in each.training + each.test])
@@ -117,11 +127,14 @@ def build_run_spec(
     models = TeamModels.choose(config, resume, teacher, notes, pairs=not shards[0].holds_tokens)
     vocabulary, teachers = models.vocabulary, [teacher.config] if teacher else []
     limits = limits_of(*models.configs, *teachers, vocabulary=vocabulary)
-    data = open_data(config, splits, limits, teacher, micro_batch, share, notes)
-    if samples := _samples_asked(config, data):
-        config = replace(config, max_steps=math.ceil(samples / config.data.train_batch_size))
-    if config.schedule.learning_rate == "auto":
-        config = replace(config, learning_rate=_learning_rate(config, models, data, resume))
+    config, data = open_data(config, splits, limits, teacher, share, notes)
+    config = with_schedule(config, models, data, resume, dp_size)
+    config = with_team_settings(config, data)
+    data = with_held_out(data, config, splits, limits, config.data.micro_batch_size(dp_size), notes)
+    config = with_evaluations(config, data)
+    notes += _idle_here(config, resume, team_size, device)
+    if resume.snapshot:
+        config = config.choosing(STORED.name, seed=resume.state.seed)
     if vocabulary and len(vocabulary) > models.vocab_size:
         raise InputError(
             f"the vocabulary has {len(vocabulary)} tokens, more than the model's vocab_size of "
@@ -141,12 +154,14 @@ def build_run_spec(
         on_target=share(lambda _: reached_target(config, resume.state.step), [None])[0],
         notes=notes,
     )
-    check_unchanged(resume, spec.settings, config.checkpoint)
+    check_unchanged(resume, spec.settings, unchosen, config.checkpoint)
     if (
         resume.snapshot is None
         or resume.snapshot.folder.parent.parent != config.checkpoint.output_dir
     ):
-        check_folder(config.checkpoint, spec.settings)
+        check_folder(
+            config.checkpoint, {k: v for k, v in spec.settings.items() if k not in unchosen}
+        )
     models.check_shapes(resume)
     if resume.snapshot is None and config.legacy.init_moments:
         share(lambda team: len(models.starting_state(config, resume, team)), config.job_teams)
@@ -177,28 +192,22 @@ def _resume_point(config: TrainConfig, notes: list[str], share: Share) -> Resume
             config.schedule.max_steps,
         ).find(folder, step)
 
-    record = RunRecord(config.settings(), config.as_json())
+    # What is still to be worked out from the data says nothing of who wrote a snapshot.
+    chosen = {k: v for k, v in config.settings().items() if k in config.origins and v != "auto"}
     if config.schedule.epochs or config.schedule.max_tokens:
-        del record.settings["max_steps"]  # It is not known until the data is open.
-        record.settings.update(epochs=config.schedule.epochs, max_tokens=config.schedule.max_tokens)
-    if config.schedule.learning_rate == "auto":
-        del record.settings["learning_rate"]
+        chosen.update(epochs=config.schedule.epochs, max_tokens=config.schedule.max_tokens)
+    record = RunRecord(chosen, config.as_json())
     return find_resume_point(config.checkpoint, record, config.job_teams, legacy, notes, share)
 
 
-def _samples_asked(config: TrainConfig, data: TrainingData) -> float | None:
-    if config.schedule.max_tokens:
-        return config.schedule.max_tokens / data.tokens_per_sample
-    return config.schedule.epochs and config.schedule.epochs * data.size
-
-
-def _learning_rate(
-    config: TrainConfig, models: TeamModels, data: TrainingData, resume: ResumePoint
-) -> float:
-    """A phase keeps the rate with which it began, even if it is made longer. Phase 2 is gentler."""
-    if resume.snapshot:
-        before = resume.snapshot.settings["learning_rate"]
-        return before / 4 if resume.begins_phase else before
-    width = max(models.configs[team].hidden_size for team in config.job_teams)
-    tokens = config.data.train_batch_size * data.tokens_per_sample
-    return muon_learning_rate(width, tokens, config.schedule.max_steps)
+def _idle_here(
+    config: TrainConfig, resume: ResumePoint, team_size: int, device: torch.device
+) -> list[str]:
+    notes = []
+    if resume.state.seed != config.seed:
+        notes += config.no_effect(f"the run began with seed {resume.state.seed}", "seed")
+    if device.type == "cpu":
+        notes += config.no_effect("the job runs on CPUs", "tf32", "deterministic")
+    if team_size == 1:
+        notes += config.no_effect("each team has one rank", "fsdp")
+    return notes

@@ -7,7 +7,7 @@ from codistill.config import TrainConfig
 from codistill.data.vocabulary import Vocabulary
 from codistill.models.config import BertConfig
 from codistill.models.fallback_config import FallbackConfig
-from codistill.models.families import FAMILIES, ModernConfig
+from codistill.models.families import FAMILIES, ClassicConfig, ModernConfig
 from codistill.teacher.spec import TeacherSpec
 from codistill.trainer.teacher import hidden_weight, teacher_divergence
 from codistill.utils.errors import InputError
@@ -54,10 +54,6 @@ def check_support(
                 f"than the families that run without padding: {', '.join(FAMILIES)}"
             )
     _check_layers_divide(config, students, teacher)
-    if config.parallel.tensor_parallel == "all" and config.parallel.layer_shards == 1:
-        found.append("--tensor_parallel all: no effect without a --tensor_parallel_size above 1")
-    if config.optimizer.embedding_lr_scale != 1 and config.optimizer.name != "muon":
-        found.append("--embedding_lr_scale: no effect without --optimizer muon")
     for student in students:
         if (
             isinstance(student, FallbackConfig)
@@ -65,10 +61,18 @@ def check_support(
             and not student.network_class.supports_gradient_checkpointing
         ):
             raise unsupported("checkpoint_activations", student)
-        if config.init.local_init and not isinstance(student, ModernConfig):
+        if not isinstance(student, ModernConfig):
+            found += config.no_effect(
+                f"{student.architecture} has no rotary positions", "local_init"
+            )
+        if (
+            config.init.local_init
+            and isinstance(student, ClassicConfig)
+            and not config.starts_trained
+        ):
             found.append(
-                f"--local_init: no effect, since {student.architecture} has no rotary positions; "
-                "a modern encoder, such as --config_file modern-base, gets going much sooner"
+                f"{student.architecture} is slow to start from scratch; a modern encoder, such as "
+                "--config_file modern-base, gets going much sooner"
             )
         found += _padding_notes(student, vocabulary)
     if teacher and teacher.heads:
@@ -133,10 +137,8 @@ def _check_classes(
 
 
 def _headless_notes(config: TrainConfig, teacher: TeacherSpec) -> list[str]:
-    unused = [f"--{flag}" for flag in _NEED_TEACHER_HEAD if flag in changed(config)]
     return [
         f"{teacher.origin} has no masked-LM head, so it teaches through its last hidden states at "
         f"all tokens, with a --hidden_weight of {hidden_weight(config, has_head=False):g}",
-        *[f"{' '.join(unused)}: no effect with a teacher that has no masked-LM head"]
-        * bool(unused),
+        *config.no_effect("the teacher has no masked-LM head", *_NEED_TEACHER_HEAD),
     ]

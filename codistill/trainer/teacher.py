@@ -40,10 +40,12 @@ def _hints(config: TrainConfig) -> LegacyHints:
 
 def teacher_divergence(config: TrainConfig) -> Divergence:
     teacher, peers = config.teacher, config.distill
+    # A run's record holds the peers' direction whether or not anyone chose it.
+    typed = peers.loss if config.origin("distillation_loss").by_user else None
     return Divergence(
         peers.weight if teacher.weight is None else teacher.weight,
         teacher.temperature or peers.temperature,
-        reverse=(teacher.loss or peers.loss) == "kl_divergence",
+        reverse=(teacher.loss or typed) == "kl_divergence",
     )
 
 

@@ -1,9 +1,8 @@
 """A config's command line."""
 
 import argparse
-import dataclasses
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, Field
 from functools import partial
 from itertools import pairwise
@@ -11,9 +10,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from codistill.utils import options
-from codistill.utils.errors import InputError, abridged, did_you_mean
+from codistill.utils.errors import InputError, abridged, did_you_mean, logger
+from codistill.utils.layers import COMMAND_LINE, Layer, Settings, naming_origins
 from codistill.utils.options import Config
-from codistill.utils.urls import URL
+from codistill.utils.urls import URL, is_url
 
 # Giving one of these twice looks like a way to name several.
 _INPUTS = ("--tokenizer", "--input_dir", "--eval_dir", "--test_file", "--teacher", "--vocab_file")
@@ -31,26 +31,74 @@ def parse(
     about: str | None = None,
     unknown: list[str] | None = None,
 ) -> Config:
+    """The config of a command whose only layer is its command line."""
+    return resolve(kind, [read_flags(kind, argv, command, about, unknown)], command)
+
+
+def resolve(
+    kind: type[Config],
+    layers: Sequence[Layer],
+    command: str,
+    report: Callable[[str], None] = logger.warning,
+) -> Config:
+    settings = Settings(kind, layers)
+    check_required(settings, command)
+    settings.drop_idle(report)
+    with naming_origins(settings.origins):
+        return options.build(kind, settings.values | {"origins": settings.origins})
+
+
+def check_required(settings: Settings, command: str) -> None:
+    required = (name for name, field in settings.fields.items() if field.default is MISSING)
+    if missing := [f"--{name}" for name in required if name not in settings.values]:
+        Parser(f"codistill {command}").error(
+            f"the following arguments are required: {', '.join(missing)}"
+        )
+
+
+def read_flags(
+    kind: type,
+    argv: Sequence[str],
+    command: str,
+    about: str | None = None,
+    unknown: list[str] | None = None,
+) -> Layer:
     """With a list as `unknown`, words that are not the config's go there, and are not refused."""
     parser = _parser(kind, command, about, brief="--help-all" not in argv)
     given, rest = parser.parse_known_intermixed_args(argv)
-    known = options.fields(kind)
     if unknown is not None:
         unknown += rest
     elif rest:
-        word = rest[0].partition("=")[0]
-        parser.error(f"unknown argument {word}{did_you_mean(word, (f'--{n}' for n in known))}")
-    if missing := [f"--{n}" for n, f in known.items() if f.default is MISSING and n not in given]:
-        parser.error(f"the following arguments are required: {', '.join(missing)}")
-    values = {k: tuple(v) if isinstance(v, list) else v for k, v in vars(given).items()}
-    return options.build(kind, values)
+        word, flags = rest[0].partition("=")[0], (f"--{name}" for name in options.fields(kind))
+        parser.error(f"unknown argument {word}{did_you_mean(word, flags)}")
+    places = {word.partition("=")[0]: place for place, word in enumerate(argv)}
+    in_order = sorted(vars(given).items(), key=lambda item: places.get(f"--{item[0]}", 0))
+    return Layer(COMMAND_LINE, {k: tuple(v) if isinstance(v, list) else v for k, v in in_order})
 
 
-def as_flags(config: Any) -> list[str]:
-    """The words that `parse` turns into this config."""
-    changed = options.changed(config).items()
-    each = ((k, one) for k, v in changed for one in (v if isinstance(v, tuple) else [v]))
-    return [f"--{k}" if v is True else f"--{k}={v}" for k, v in each]
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """The words that `read_flags` turns into these values."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(f"--{name}" if value else f"--no_{name}")
+        elif value is not None:
+            words += [f"--{name}={v}" for v in (value if isinstance(value, tuple) else [value])]
+    return words
+
+
+def check_urls(argv: Sequence[str]) -> None:
+    """Refuse a URL that holds credentials, before any other message can repeat the word."""
+    flag = ""
+    for word in argv:
+        if word.startswith("-"):
+            flag, _, word = word.partition("=")
+        for name in filter(is_url, map(str.strip, word.split(","))):
+            try:
+                URL(name)
+            except InputError as error:
+                raise InputError(f"{flag}: {error}" if flag else f"a URL {error}") from None
+        flag = "" if word else flag
 
 
 def given_values(argv: Sequence[str], flag: str) -> list[str]:
@@ -98,7 +146,7 @@ def _parser(kind: Any, command: str, about: str | None, brief: bool) -> Parser:
         argument_default=argparse.SUPPRESS,
     )
     parser.add_argument("--help-all", action="help", help="show every flag" if brief else None)
-    for part in dataclasses.fields(kind):
+    for part in options.members(kind):
         nested = options.is_part(part)
         titled = nested and not brief
         group: Any = parser.add_argument_group(part.type.__doc__) if titled else parser
@@ -111,7 +159,7 @@ def _add(parser: argparse.ArgumentParser, field: Field, shown: bool) -> None:
     name, default, about = options.flat_name(field), field.default, field.metadata["help"]
     if known := options.choices(field):
         about += f"; one of {', '.join(known)}"
-    if default not in (MISSING, None, (), "") and default is not False:
+    if default not in (MISSING, None, (), "") and default is not False and "(default" not in about:
         about += f" (default: {default})"
     settings: dict[str, Any] = {"help": about.replace("%", "%%") if shown else argparse.SUPPRESS}
     if options.value_type(field) is bool:
@@ -121,7 +169,9 @@ def _add(parser: argparse.ArgumentParser, field: Field, shown: bool) -> None:
         return
     if typing.get_origin(field.type) is tuple:
         settings["nargs"] = "+" if default is MISSING else "*"
-    if "repeats" in field.metadata:
+    if name == "recipe":  # It takes one word at a time, since the next may be positional.
+        settings |= {"nargs": None, "action": "append"}
+    elif "repeats" in field.metadata:
         settings |= {"nargs": "+", "action": "extend"}
     settings["type"] = argument_type(partial(options.from_text, field))
     if "positional" in field.metadata:

@@ -9,11 +9,11 @@ import operator
 import reprlib
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from codistill.utils.errors import InputError
 from codistill.utils.urls import URL, is_url, location
@@ -30,12 +30,32 @@ SEED_LIMITS = {"least": -1e60, "most": 1e60}
 _WIDEST = {int: (1 << 63) - 1, float: 3e38}  # For an option that states no limit of its own.
 
 
+MOST_STEPS = 10**12
+
+
+class Condition(NamedTuple):
+    """When an option applies."""
+
+    holds: Callable[[Any], object]
+    """It takes all the command's values, as attributes under their flat names."""
+    words: str
+    """They complete "it applies only", as in "with --teacher"."""
+
+
 def option(help: str, default: Any = MISSING, **traits: Any) -> Any:
     """A field that is also a flag.
 
-    `traits` may hold any of `BOUNDS`; `flag`, if its flat name is not the field's; `aliases`, from
-    other spellings of a choice to the stored one; `positional`; `repeats`, if a second use of
-    the flag adds to the first; and `common`, for the short help.
+    `traits` may hold any of `BOUNDS`, and these:
+
+        flag        Its flat name, if that is not the field's.
+        aliases     From other spellings of a choice to the stored one.
+        positional  It has no flag.
+        repeats     A second use of the flag adds to the first.
+        common      It is in the short help.
+        when        A `Condition`. Where it does not hold, a value is dropped with a notice.
+        needs       The same, but a value on the command line is refused.
+        replaces    The options whose values in earlier layers it overrides too.
+        kept        Though it is `free`, a resumed run keeps it unless told otherwise.
     """
     return dataclasses.field(default=default, metadata={"help": help, **traits})
 
@@ -45,17 +65,22 @@ free = partial(option, free=True)
 file, whose contents are compared instead."""
 
 
+def members(kind: Any) -> list[Field]:
+    """A config's own options and its parts."""
+    return [each for each in dataclasses.fields(kind) if is_part(each) or "help" in each.metadata]
+
+
 def fields(kind: Any) -> dict[str, Field]:
     """Every option of a config, by its flat name."""
     found: dict[str, Any] = {}
-    for field in dataclasses.fields(kind):
+    for field in members(kind):
         found |= fields(field.type) if is_part(field) else {flat_name(field): field}
     return found
 
 
 def values(config: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for field in dataclasses.fields(config):
+    for field in members(config):
         value = getattr(config, field.name)
         found |= values(value) if is_part(field) else {flat_name(field): value}
     return found
@@ -74,7 +99,7 @@ def build(kind: type[Config], given: Mapping[str, Any]) -> Config:
 
 def replace(config: Config, **changes: Any) -> Config:
     assert changes.keys() <= fields(config).keys(), changes
-    return build(type(config), values(config) | changes)
+    return build(type(config), vars(config) | values(config) | changes)
 
 
 def changed(config: Any) -> dict[str, Any]:

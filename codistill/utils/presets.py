@@ -1,17 +1,22 @@
 """The recipes and model configs that come with the package."""
 
+import os
 from pathlib import Path
 
 from codistill.utils.errors import InputError
+
+
+def folder() -> Path:
+    """A checkout keeps the presets in bert/, which a build copies into the package."""
+    package = Path(__file__).parents[1]
+    return package / "presets" if (package / "presets").is_dir() else package.parent / "bert"
 
 
 def find_preset(path: Path, suffix: str, flag: str) -> Path:
     """`path` if it is a file, else the preset of that name."""
     if path.is_file():
         return path
-    package = Path(__file__).parents[1]
-    built = package / "presets"  # A checkout keeps them in bert/, which a build copies here.
-    presets = sorted((built if built.is_dir() else package.parent / "bert").glob(f"*{suffix}"))
+    presets = sorted(folder().glob(f"*{suffix}"))
     for preset in presets:
         if str(path) in (preset.stem, preset.name, f"bert/{preset.name}"):
             return preset
@@ -21,6 +26,6 @@ def find_preset(path: Path, suffix: str, flag: str) -> Path:
 
 def listed_paths(path: Path) -> list[Path]:
     """The paths between commas, unless the whole is a file's name."""
-    return (
-        [path] if path.is_file() else [Path(p.strip()).expanduser() for p in str(path).split(",")]
-    )
+    if path.is_file():
+        return [path]
+    return [Path(os.path.expanduser(name.strip())) for name in str(path).split(",")]

@@ -60,7 +60,12 @@ Location = URL | Path
 
 
 def location(text: str) -> Location:
-    return URL(text.rstrip("/")) if is_url(text) else Path(text).expanduser()
+    if is_url(text):
+        return URL(text.rstrip("/"))
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise InputError(f"must not start with the home of an unknown user: {text}") from None
 
 
 def open_url(url: Location) -> tuple[Any, str]:

@@ -55,7 +55,7 @@ def await_round_of(place, teams):
 def stop(*jobs):
     for job in jobs:
         job.signal(0, signal.SIGTERM)
-    return [job.succeeds().output for job in jobs]
+    return [job.is_stopped().output for job in jobs]
 
 
 def assert_one_history(tmp_path, teams):

@@ -1,12 +1,12 @@
-"""The `fast` recipe: its rate, its masks and its starting weights."""
+"""The defaults for a new model: their rate, their masks and their starting weights."""
 
-import json
+import re
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from harness import assert_same_run, rows, snapshot
+from harness import assert_identical, assert_same_run, rows, snapshot, weights
 
 from codistill.checkpoint.names import to_transformers
 from codistill.cli.train import parse_train_config
@@ -41,7 +41,8 @@ def test_each_head_starts_on_a_neighbour_as_transformers_computes_it(width, head
 def test_masking_falls_to_the_prepared_rate(assets, tmp_path):
     flags = ["--recipe=fast", f"--config_file={assets / 'modern.json'}", f"--output_dir={tmp_path}"]
     config = parse_train_config([*flags, f"--input_file={assets / 'phase2'}"])
-    extras = [config.data.extra_masking_at(step / 100) for step in range(100)]
+    extras = [config.extra_masking_at(step) for step in range(1000)]
+    assert extras[:400] == pytest.approx([0.45] * 400)
     assert sorted(set(extras)) == pytest.approx(np.arange(10) * 0.05) and extras[-1] == 0
     assert extras == sorted(extras, reverse=True)
     source = build_run_spec(config, 1, torch.device("cpu")).samples()
@@ -64,23 +65,16 @@ def test_it_resumes_exactly_and_keeps_its_rate_when_made_longer(train, assets, r
     assert 0 < rows(run)[-1]["learning_rate"] == rate < 0.02
 
 
-def test_it_says_where_it_does_not_apply(train, run):
-    assert "--local_init: no effect" in train(**FAST, dry_run=True).succeeds().output
-    train(**FAST, optimizer="adam").is_refused("give a rate for adam")
-    unused = train(optimizer="adam", embedding_lr_scale=0.3, dry_run=True).succeeds()
-    assert "--embedding_lr_scale: no effect" in unused.output
-    train(**FAST, init_checkpoint=run).is_refused("would undo a trained one")
-    train(extra_masking=0.3).is_refused("--extra_masking needs --dynamic_masking")
-
-
-def test_it_is_the_default_for_text_unless_something_else_was_chosen(tmp_path):
-    def optimizer(*flags):
-        return parse_train_config(["--text=a", f"--output_dir={tmp_path}", *flags]).optimizer.name
-
-    assert optimizer() == optimizer("--phase2") == optimizer("--recipe", "slow-link") == "muon"
-    assert optimizer("--learning_rate", "1e-3") == optimizer("--recipe", "plentiful") == "lamb"
-    (tmp_path / "run.json").write_text(json.dumps({"options": {"optimizer": "lamb"}}))
-    assert optimizer() == "lamb"
+def test_no_recipe_trains_as_fast_does_and_an_extended_run_as_a_long_one(
+    train, assets, run, tmp_path
+):
+    options = FAST | {"config_file": assets / "modern.json", "warmup_steps": 1, "max_steps": 24}
+    train(**options, output_dir=tmp_path / "long").succeeds()
+    options |= {"recipe": None}
+    job = train(**options | {"max_steps": 12}, steps_this_run=4).succeeds()
+    assert re.search(r"(59|60|61)% masked, falling to (14|15|16)%", job.output)
+    train(**options).succeeds()
+    assert_identical(weights(run), weights(tmp_path / "long"))
 
 
 @pytest.mark.parametrize(("teams", "lr", "momentum"), [(1, 1, 0), (2, 2**0.5, 0), (9, 1.5, 0.5)])

@@ -32,7 +32,7 @@ def test_a_signal_saves_at_one_step(train, run, tmp_path, number, victims, optio
     training(run)
     for rank in victims:
         job.signal(rank, number)
-    job.succeeds()
+    job.is_stopped()
     step = snapshot(run).position.step
     assert step < 1000 and f"saving at step {step}" in job.output
     assert rows(run, 0)[-1]["step"] == rows(run, 1)[-1]["step"] == step
@@ -92,7 +92,7 @@ def test_a_second_job_in_one_folder_is_refused(train, run):
     training(run)
     train(2, **slow).is_refused("another job is running")
     first.signal(0, signal.SIGTERM)
-    first.succeeds()
+    first.is_stopped()
     assert [row["step"] for row in rows(run)] == list(range(1, snapshot(run).position.step + 1))
 
 

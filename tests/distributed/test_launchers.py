@@ -147,12 +147,12 @@ def test_two_torchrun_agents_restart_a_killed_rank_and_stop_on_a_signal(
         reached = len(rows(run, 1))
         until(lambda: len(rows(run, 1)) > reached + 10)
         agents[1].send_signal(signal.SIGTERM)
-        until(lambda: agents[1].poll() is not None and not children(agents[0]))
+        until(lambda: agents[1].poll() is not None)
     finally:
         for agent in agents:
             for rank in children(agent) if agent.poll() is None else []:
                 os.kill(rank, signal.SIGKILL)
-            agent.kill()  # Agent 0 would wait five minutes for agent 1, in torchrun's exit barrier.
+            agent.kill()  # Agent 0 would start its ranks again, and wait for agent 1.
             agent.wait()
     step = snapshot(run).position.step
     train(2, output_dir=tmp_path / "whole", steps_this_run=step, **options).succeeds()

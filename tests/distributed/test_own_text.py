@@ -1,6 +1,7 @@
 """`train --text`, token shards and mixtures, on real ranks."""
 
 import json
+import os
 import shutil
 import time
 
@@ -46,13 +47,13 @@ def continued(train, own):
     return start
 
 
-def loss_by_transformers(folder, shards):
+def loss_by_transformers(folder, shards, length=47):
     model, vocabulary = (
         transformers.AutoModelForMaskedLM.from_pretrained(folder),
         find_vocabulary(folder),
     )
     batch = next(
-        held_out_rows(find_shards(str(shards)).test, Limits(300, 47, 1, vocabulary), 128, 128)
+        held_out_rows(find_shards(str(shards)).test, Limits(300, length, 1, vocabulary), 128, 128)
     )
     labels = torch.tensor(batch.labels).long()
     return model(**inputs(model, batch), labels=labels.where(labels >= 0, -100)).loss.item()
@@ -108,6 +109,39 @@ def test_other_text_is_refused_on_resume(continued, own):
     continued(max_seq_length=20).is_refused("max_seq_length was 47, now 20")
 
 
+def test_a_redacted_word_is_seen_though_the_size_is_the_same(continued, own, tmp_path):
+    text = shutil.copy(own / "a.txt", tmp_path / "a.txt")
+    continued(text=text, steps_this_run=3).succeeds()
+    stamp, word = text.stat(), documents(1)[0][3].split()[1]
+    text.write_text(text.read_text().replace(word, "x" * len(word)))
+    os.utime(text, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    continued(text=text).is_refused("the data", "--allow_changes data")
+    moved = shutil.copy(own / "a.txt", tmp_path / "moved.txt")
+    assert "training tokens" not in continued(text=moved).succeeds().output
+
+
+@pytest.mark.parametrize("flag", ["init_checkpoint", "tokenizer", None])
+def test_a_model_in_the_place_of_the_export_stays(continued, own, run, flag):
+    model = shutil.copytree(own / "roberta", run / "model")
+    before = {path.name: path.read_bytes() for path in model.iterdir()}
+    continued(**{flag: model} if flag else {}).is_refused(str(model), "another --output_dir")
+    assert {path.name: path.read_bytes() for path in model.iterdir()} == before
+
+
+@pytest.mark.parametrize(("asked", "size"), [(None, range(100, 513)), (64, [64])])
+def test_a_new_model_gets_a_vocabulary_and_keeps_it(continued, assets, run, asked, size):
+    options = {"init_checkpoint": None, "config_file": assets / "modern.json", "vocab_size": asked}
+    first = continued(2, **options, num_teams=2, steps_this_run=3).succeeds()
+    second = continued(2, **options, num_teams=2).succeeds()
+    assert first.output.count("training tokens") == 1 and "training tokens" not in second.output
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
+    model = transformers.AutoModelForMaskedLM.from_pretrained(run / "model")
+    assert len(tokenizer) == model.config.vocab_size and len(tokenizer) in size
+    losses = [row["eval_mlm_loss"] for team in (0, 1) for row in rows(run, team, "eval_mlm_loss")]
+    exported = loss_by_transformers(run / "model", run / "shards", 48)
+    assert exported == pytest.approx(min(losses), rel=1e-4)
+
+
 def prepare_slowly(rank):
     def slow(*arguments, usual=text_module.prepare):
         time.sleep(11)
@@ -123,8 +157,8 @@ def test_preparing_may_outlast_the_timeout(continued):
 def test_bad_text_stops_every_rank(continued, own, tmp_path):
     (tmp_path / "rows.csv").write_text("id,body\n1,Ban dor.\n")
     continued(2, text=tmp_path / "rows.csv").is_refused("rows.csv", "--text_key")
-    lacking = {"init_checkpoint": None, "config_file": own / "roberta" / "config.json"}
-    continued(2, **lacking).is_refused("--text needs a tokenizer", "--tokenizer")
+    network("roberta", vocab_size=300).save_pretrained(tmp_path / "bare")
+    continued(2, init_checkpoint=tmp_path / "bare").is_refused("--text needs a tokenizer")
 
 
 def test_the_layout_does_not_change_a_run_on_a_mixture(train, assets, own, run, tmp_path):
@@ -167,23 +201,7 @@ def test_flags_overrule_what_text_assumes():
     assert parsed("--text=a", "--recipe=quickstart").schedule.epochs is None
     assert parsed("--input_file=a", "--recipe=quickstart", "--epochs=2").schedule.epochs == 2
     assert parsed("--input_file=a", "--input_file", "b").data.sources == ["a", "b"]
-    assert parsed("--input_file=a", "--phase2", "--input_file=b").data.sources == ["b"]
-
-
-@pytest.mark.parametrize(
-    ("stored", "sources"),
-    [
-        ({"input_file": "phase1"}, ["b"]),  # An earlier release wrote this.
-        ({"input_file": "b", "input_weights": None}, ["b"]),  # That run has since been resumed.
-        ({"input_file": "a,b", "input_weights": None}, ["a", "b"]),
-    ],
-)
-def test_a_run_that_took_only_the_last_input_file_goes_on_so(tmp_path, stored, sources):
-    (tmp_path / "run.json").write_text(json.dumps({"options": stored}))
-    words = "--input_file=a", "--input_file=b", "--init_checkpoint=m", f"--output_dir={tmp_path}"
-    notes = []
-    assert parse_train_config(words, notes.append).data.sources == sources
-    assert len(notes) == 2 - len(sources)
+    assert parsed("--input_file=a", "--phase2", "--input_file=b").data.sources == ["a", "b"]
 
 
 def test_refusals(refused, assets, own, base_options, run, tmp_path):

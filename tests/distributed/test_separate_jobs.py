@@ -56,7 +56,7 @@ def test_one_team_is_killed_and_restarted_while_the_other_loses_no_step(team, tm
     wait_for(0, peers=1)
     for job in (survivor, restarted):
         job.signal(0, signal.SIGTERM)
-        job.succeeds()
+        job.is_stopped()
 
     assert "resuming from" in restarted.output
     table = rows(tmp_path / "0")
@@ -117,7 +117,7 @@ def test_two_jobs_cannot_be_one_team_or_share_an_output(team, tmp_path):
     twin.is_refused("another job is team 0", "its own --team_index")
     lodger.is_refused("give each team its own --output_dir")
     first.signal(0, signal.SIGTERM)
-    first.succeeds()
+    first.is_stopped()
 
 
 def rewrite(path, weights=None, **changes):

@@ -144,7 +144,7 @@ def test_a_run_with_teacher_ranks_resumes_exactly(train, run, tmp_path, teachers
     job = train(4, hook=partial(faults.slow_steps, [0.2] * 4), **options)
     until(lambda: len((run / "metrics.0.jsonl").read_text().splitlines()) > 5)
     job.signal(3, signal.SIGTERM)
-    job.succeeds()
+    job.is_stopped()
     assert 5 < snapshot(run).position.step < 40
     train(4, **options).succeeds()
     assert_same_run(run, tmp_path / "whole")

@@ -211,7 +211,8 @@ def test_the_shipped_recipes_are_valid(recipe):
 
 
 def test_without_torchrun_it_starts_the_teams_and_shows_a_bar_on_a_terminal(base_options, run):
-    command = [sys.executable, ROOT / "run_pretraining.py", "--tensorboard", f"--output_dir={run}"]
+    command = [sys.executable, ROOT / "run_pretraining.py", f"--output_dir={run}"]
+    command.append("--report_to=tensorboard")
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
     job = subprocess.Popen([*command, *flags(**base_options | SWAP)], stdout=terminal)

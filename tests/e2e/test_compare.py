@@ -17,9 +17,9 @@ from matplotlib.text import Text
 from PIL import Image
 
 from codistill.cli import main
-from codistill.cli.recipes import read_variants
+from codistill.cli.compare import read_variants
+from codistill.cli.settings import resolve_settings
 from codistill.cli.train import parse_train_config
-from codistill.config import TrainConfig
 from codistill.experiments.methods import choose_methods
 from codistill.experiments.results import Comparison, Outcome, Run
 from codistill.metrics.timers import PARTS
@@ -44,12 +44,12 @@ distillation_weight = 2
 @pytest.fixture
 def recipe(tmp_path, base_options):
     (tmp_path / "r.toml").write_text(RECIPE, "utf-8")
-    return [f"--recipe={tmp_path / 'r.toml'}", *flags(**base_options, output_dir=tmp_path / "out")]
+    return [*flags(**base_options, output_dir=tmp_path / "out"), f"--recipe={tmp_path / 'r.toml'}"]
 
 
 def test_each_method_gets_its_ranks_batch_and_exchange(recipe):
-    variants = read_variants(recipe, TrainConfig)
-    methods = choose_methods(parse_train_config(recipe), variants, (), ranks=6)
+    config = resolve_settings(recipe, None, print, keep_idle=True)
+    methods = choose_methods(config, read_variants(config.recipe), (), ranks=6)
     keys = "num_ranks num_teams train_batch_size online_distillation diloco_steps learning_rate"
     assert {m.name: [m.config.as_json()[key] for key in keys.split()] for m in methods} == {
         "alone": [3, 1, 12, "none", 0, 0.02],

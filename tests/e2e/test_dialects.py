@@ -59,13 +59,14 @@ def rates(options):
 @pytest.mark.parametrize(
     ("line", "dialect", "team_batch", "optimizer"),
     [
-        ("--input_file=a --output_dir=b --train_batch_size=64", "codistill", 64, "lamb"),
+        ("--input_file=a --output_dir=b --train_batch_size=64", "codistill", 64, "muon"),
         ("--input_file=a --output_dir=b --dialect pfnet", "pfnet", 32, "bert_lamb"),
         (f"{PFNET} --train_batch_size=70 --online_distillation=logit", "pfnet", 68, "bert_lamb"),
         (f"{PFNET} --train_batch_size=70 --optimizer=adam", "pfnet", 64, "bert_adam"),
         (f"{NVIDIA} --train_batch_size=8 --gradient_accumulation_steps=4", "nvidia", 64, "lamb"),
         (MLPERF, "mlperf", 18 * 8, "lamb"),
-        (f"{NVIDIA} --dialect=codistill", "codistill", 32, "lamb"),
+        (f"{NVIDIA} --dialect=codistill", "codistill", 32, "muon"),
+        (f"{PFNET} --optimizer=muon", "pfnet", 32, "muon"),
     ],
 )
 def test_the_batch_and_the_optimizer(line, dialect, team_batch, optimizer):

@@ -13,6 +13,7 @@ import pytest
 from harness import flags, free_port, rows, snapshot, until
 
 from codistill.cli.train import parse_train_config
+from codistill.experiments.methods import chosen_values
 from codistill.metrics import trackers
 from codistill.metrics.jsonl import JsonLinesSink
 from codistill.utils.flags import as_flags
@@ -217,5 +218,5 @@ def test_what_a_tracker_lacks_is_named(refused, base_options, run, monkeypatch):
 
 def test_a_comparisons_runs_keep_their_trackers(base_options, run):
     words = [*flags(**base_options, output_dir=run), "--report_to", "wandb", "mlflow"]
-    again = parse_train_config(as_flags(parse_train_config(words)))
+    again = parse_train_config(as_flags(chosen_values(parse_train_config(words))))
     assert again.metrics.report_to == ("wandb", "mlflow")

@@ -34,7 +34,7 @@ def refusal(refused, base_options, run):
         ({"num_ranks": 3, "num_teams": 2}, "3 rank(s) do not divide into 2 teams; start 2 or 4"),
         ({"num_ranks": 8, "train_batch_size": 100}, "a team's 8 rank(s); try 96 or 104"),
         ({"gradient_accumulation_steps": 5}, "5 --gradient_accumulation_steps; try 10 or 15"),
-        ({"online_distillation": "logit", "num_teams": 1}, "needs --num_teams 2"),
+        ({"online_distillation": "logit", "num_teams": 1}, "only with --num_teams 2"),
         ({"input_file": "/no/such/*.hdf5"}, "/no/such/*.hdf5 does not exist"),
         (
             {"config_file": "bse"},
@@ -76,7 +76,7 @@ def refusal(refused, base_options, run):
         ({"train_batch_size": "1e9"}, "--train_batch_size: must be at most 1,048,576"),
         ({"num_teams": "1e9"}, "--num_teams: must be at most 4,096"),
         ({"seed": "7" * 70}, "--seed: must be at most 1e+60"),
-        ({"max_steps": "1e300"}, "--max_steps: must be at most 9,223"),
+        ({"max_steps": "1e300"}, "--max_steps: must be at most 1,000,000,000,000"),
         ({"timeout": "1e300"}, "--timeout: must be at most"),
         ({"init_loss_scale": "1e39"}, "--init_loss_scale: must be at most 3e+38"),
     ],
@@ -213,7 +213,6 @@ def test_what_is_probably_a_slip_gets_a_notice(base_options, assets, tmp_path, c
     assert notices() == ""
     twice = notices("--eval_dir", assets / "phase2", eval_dir=assets / "phase1")
     assert f"so {assets / 'phase2'} is left out" in twice
-    assert "--recipe fast" in notices(learning_rate=None)
     (tmp_path / "model.json").write_text(json.dumps(CONFIGS["classic"] | {"hiden_act": "relu"}))
     assert "did you mean hidden_act?" in notices(config_file=tmp_path / "model.json")
     data = shutil.copytree(assets / "phase1", tmp_path / "data")

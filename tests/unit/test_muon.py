@@ -9,20 +9,21 @@ from conftest import CONFIGS
 from harness import assert_identical
 from torch import nn
 
+from codistill.compat.dialects import OLDER_DEFAULTS
 from codistill.config import TrainConfig
 from codistill.models.build import build_meta_model
 from codistill.models.config import parse_config
 from codistill.optim.ema import MovingAverage
 from codistill.optim.muon import orthogonalise
 from codistill.trainer.builders import build_optimizer, build_schedule, hidden_matrices
-from codistill.utils.errors import InputError
 from codistill.utils.options import build
 
 HIDDEN = ["1.weight", "2.weight", "3.weight"]  # One is wide, one tall and one square.
 
 
 def options(**values):
-    return build(TrainConfig, {"output_dir": Path()} | values)
+    usual = {"output_dir": Path(), "embedding_lr_scale": 1.0}
+    return build(TrainConfig, OLDER_DEFAULTS | usual | values)
 
 
 def network():
@@ -91,9 +92,10 @@ def test_the_iteration_keeps_the_singular_vectors_and_evens_out_their_values():
     assert not orthogonalise(torch.zeros(1, 2, 3), torch.float32).any()
 
 
+@pytest.mark.parametrize("tokens", [101, 32, 16])  # The layers' widths are 32 and 16.
 @pytest.mark.parametrize("name", ["classic", "modern"])
-def test_only_hidden_matrices_are_orthogonalised(name):
-    values = CONFIGS[name] | {"vocab_size": 101, "tie_word_embeddings": False}
+def test_only_hidden_matrices_are_orthogonalised(name, tokens):
+    values = CONFIGS[name] | {"vocab_size": tokens, "tie_word_embeddings": False}
     model = build_meta_model(parse_config(values, name))
     matrices = {name for name, weight in model.named_parameters() if weight.ndim == 2}
     left = {"words.weight", "mlm.decoder.weight"}
@@ -110,8 +112,6 @@ def test_wsd_warms_up_stays_flat_and_cools_down(optimizer):
     assert rates(cooldown_steps=4) == pytest.approx([0, 2, 4, 4, 4, 4, 4, 3, 2, 1])
     assert rates(cooldown_proportion=0.2, lr_decay_power=2)[7:] == pytest.approx([4, 4, 1])
     assert rates(cooldown_steps=99) == pytest.approx([0, 2, 4, 3.5, 3, 2.5, 2, 1.5, 1, 0.5])
-    with pytest.raises(InputError, match="--cooldown_steps applies only with --lr_schedule wsd"):
-        options(cooldown_steps=3)
 
 
 def test_the_moving_average_weighs_each_step_and_can_stand_in_for_the_model():

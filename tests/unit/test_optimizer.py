@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from codistill import Teams
+from codistill.compat.dialects import OLDER_DEFAULTS
 from codistill.config import TrainConfig
 from codistill.metrics.meter import Meter
 from codistill.models.batch import Batch
@@ -33,7 +34,7 @@ from codistill.utils.options import build, choices, fields
 
 
 def options(**values):
-    return build(TrainConfig, {"input_file": "", "output_dir": Path()} | values)
+    return build(TrainConfig, OLDER_DEFAULTS | {"output_dir": Path()} | values)
 
 
 def network():

@@ -6,7 +6,7 @@ import pytest
 
 from codistill.utils.errors import InputError
 from codistill.utils.flags import as_flags, parse
-from codistill.utils.options import option
+from codistill.utils.options import option, values
 from codistill.utils.urls import URL, Location, open_url
 
 
@@ -29,7 +29,7 @@ class Places:
 def test_a_location_is_a_path_or_a_url(text, value):
     config = parse(Places, ["--anywhere", text], "test")
     assert config.anywhere == value
-    assert parse(Places, as_flags(config), "test") == config
+    assert parse(Places, as_flags(values(config)), "test") == config
 
 
 @pytest.mark.parametrize("flag", ["--anywhere", "--here"])

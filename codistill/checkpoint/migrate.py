@@ -1,0 +1,21 @@
+"""What the records of earlier releases lack."""
+
+from typing import Any
+
+# A record that lacks one of these options was made by a release that behaved as this value says.
+_ADDED_OPTIONS = {
+    "lr_schedule": "polynomial",
+    "ema_decay": 0.0,
+    "embedding_lr_scale": 1.0,
+    "diloco_bits": None,
+    "diloco_reduce_scatter": False,
+    "extra_masking": 0.0,
+    "extra_masking_falls": "throughout",
+    "fixed_shapes": False,
+    "local_init": False,
+}
+
+
+def migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """A record's settings or options, as this release would have written them."""
+    return _ADDED_OPTIONS | stored
