@@ -28,12 +28,14 @@ STUDENT_JOBS = [(1, ""), (4, f"{SPLIT} 4")]
 def write_teacher(folder: Path) -> None:
     """In a process of its own, since a child's peak memory starts from its parent's."""
     from codistill.checkpoint.huggingface import write_folder
+    from codistill.checkpoint.names import to_transformers
     from codistill.models.build import build_model, parameter_count
     from codistill.models.config import parse_config
 
     config = parse_config(TEACHER | HEADS | {"vocab_size": VOCABULARY}, "the teacher")
     folder.mkdir()
-    write_folder(folder, config, build_model(config).state_dict(), {})
+    tensors = to_transformers(build_model(config).state_dict(), config)
+    write_folder(folder, tensors, config.to_json())
     print(f"The teacher has {parameter_count(config) / 1e6:,.0f}M parameters.", flush=True)
 
 

@@ -30,8 +30,10 @@ SLOW = {
 
 
 def network(model_type, head=True, seed=0, **changes):
+    """`head` may name the end of a class, such as "SequenceClassification"."""
     values = (FAST | SLOW)[model_type] | {"vocab_size": 101} | changes
-    kind = transformers.AutoModelForMaskedLM if head else transformers.AutoModel
+    name = {True: "ForMaskedLM", False: ""}.get(head, f"For{head}")
+    kind = getattr(transformers, f"AutoModel{name}")
     torch.manual_seed(seed)
     model = kind.from_config(transformers.AutoConfig.for_model(model_type, **values))
     for parameter in model.parameters():

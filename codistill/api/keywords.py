@@ -62,6 +62,7 @@ class TrainFlags(TypedDict, total=False):
     config_file: Paths | None
     init_checkpoint: Text | None
     local_init: bool | None
+    new_head: bool | None
     disable_weight_tying: bool | None
     max_steps: int | None
     epochs: float | None
@@ -189,6 +190,7 @@ class FinetuneFlags(TypedDict, total=False):
     label_names: str | Sequence[str] | None
     encoding: Text | None
     encoding_errors: Literal["strict", "replace"] | None
+    new_head: bool | None
     learning_rate: float | None
     num_train_epochs: float | None
     max_steps: int | None

@@ -30,6 +30,7 @@ class InitConfig:
     local_init: bool = option(
         "start a new modern encoder's heads on a token's neighbours", True, when=_NEW_MODEL
     )
+    new_head: bool = free("train a masked-LM head on a model that has none, or has a task's", False)
     disable_weight_tying: bool = free("give the decoder its own weights", False)
 
 

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from torch import Tensor
-
 from codistill.checkpoint.huggingface import write_folder
 from codistill.checkpoint.loading import SavedModel
+from codistill.checkpoint.names import encoder_prefix, to_transformers
 from codistill.data.vocabulary import Vocabulary
 from codistill.models.families import BertConfig, ModernConfig, RobertaConfig
 from codistill.storage.outputs import output_folder
@@ -15,15 +14,19 @@ from codistill.utils.urls import Location
 
 
 def export(saved: SavedModel, place: Location) -> None:
-    weights = saved.fitted(saved.config, logger.warning)
+    """Every saved weight is written, and a head that was not saved is left out."""
     with exit_on_signal(), output_folder(place) as scratch:
-        _write(saved, weights, scratch)
+        _write(saved, scratch)
 
 
-def _write(saved: SavedModel, weights: dict[str, Tensor], folder: Path) -> None:
+def _write(saved: SavedModel, folder: Path) -> None:
     config, vocabulary = saved.config, saved.vocabulary
+    tensors = to_transformers(saved.fitted(config) | saved.left_over(config), config)
+    classes = _architectures(saved)
+    if classes == [config.class_for("Model")] and not saved.task_head:
+        tensors = {k.removeprefix(encoder_prefix(config)): v for k, v in tensors.items()}
     extra = _token_ids(config, vocabulary) | saved.source_files.other_keys(config)
-    write_folder(folder, config, weights, extra)
+    write_folder(folder, tensors, extra | config.to_json() | {"architectures": classes})
     saved.source_files.export(folder)
 
     if vocabulary is None:
@@ -32,6 +35,16 @@ def _write(saved: SavedModel, weights: dict[str, Tensor], folder: Path) -> None:
         )
         return
     vocabulary.export(folder, config.max_length, token_types=bool(config.token_types))
+
+
+def _architectures(saved: SavedModel) -> list[str]:
+    """The class that has a place for the heads that the model really has."""
+    config, source = saved.config, saved.source_files.config.get("architectures")
+    if saved.task_head and source:
+        return source
+    if "mlm" in saved.lacking_heads:
+        return source or [config.class_for("Model")]
+    return [(config.without_next_sentence() if saved.lacking_heads else config).architecture]
 
 
 def _token_ids(config: BertConfig, vocabulary: Vocabulary | None) -> dict[str, int | None]:

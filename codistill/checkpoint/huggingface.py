@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from codistill.checkpoint.names import from_transformers, to_transformers
+from codistill.checkpoint.names import from_transformers
 from codistill.checkpoint.pickles import load_pickle
 from codistill.models.build import build_meta_model
 from codistill.models.config import BertConfig, read_config
@@ -87,10 +87,8 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
         return load_file(name)
 
 
-def write_folder(
-    folder: Path, config: BertConfig, weights: Mapping[str, Tensor], extra: Mapping[str, Any]
-) -> None:
-    """Write what transformers' `from_pretrained` reads. `extra` has further keys for the config."""
+def write_folder(folder: Path, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
+    """Write what transformers' `from_pretrained` reads. The names are already its own."""
     with atomic(folder / _WEIGHT_FILES[0]) as scratch:
-        save_file(to_transformers(weights, config), scratch, metadata={"format": "pt"})
-    write_json(folder / "config.json", {**extra, **config.to_json()})
+        save_file(tensors, scratch, metadata={"format": "pt"})
+    write_json(folder / "config.json", config)

@@ -1,10 +1,13 @@
 """Opening a trained model, wherever it is kept."""
 
+import dataclasses
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,14 +16,16 @@ from codistill.checkpoint.choosing import Pick, picks
 from codistill.checkpoint.huggingface import match_weights, read_folder
 from codistill.checkpoint.search import candidates
 from codistill.checkpoint.source import SourceFiles
+from codistill.checkpoint.task_head import TaskHead
 from codistill.data.tokenizer import find_vocabulary
 from codistill.data.vocabulary import Vocabulary
 from codistill.distributed.dtensor import fill_weights
 from codistill.models.base import Bert
-from codistill.models.build import allocate, build_blank_model
+from codistill.models.build import allocate, build_blank_model, build_meta_model
 from codistill.models.config import BertConfig
+from codistill.models.families import ModernConfig
 from codistill.storage.hub import locate
-from codistill.utils.errors import InputError, abridged, logger
+from codistill.utils.errors import InputError
 
 _MOST_MAPPED_BYTES = 64 << 20
 
@@ -30,6 +35,7 @@ class SavedModel:
     origin: str
     config: BertConfig
     weights: dict[str, Tensor]
+    """All that were saved. Those for which our models have no place keep their own names."""
     vocabulary: Vocabulary | None
     source_files: SourceFiles = field(default_factory=SourceFiles)
     pick: Pick | None = None
@@ -38,41 +44,68 @@ class SavedModel:
     def __str__(self) -> str:
         return f"{self.origin} ({self.pick})" if self.pick else self.origin
 
-    def fitted(self, config: BertConfig, report: Callable[[str], None]) -> dict[str, Tensor]:
-        """The weights that `config`'s model takes. What is absent or left over is reported."""
-        weights, missing, unexpected = match_weights(self.weights, config, self.origin)
-        if missing:
-            report(f"{self.origin} lacks {abridged(missing, 8)}")
-        if unexpected:
-            report(f"{self.origin} holds weights that are not used: {abridged(unexpected, 8)}")
-        return weights
+    @cached_property
+    def task_head(self) -> TaskHead | None:
+        return TaskHead.find(self.weights, self.source_files.config)
+
+    @cached_property
+    def lacking_heads(self) -> set[str]:
+        """The pretraining heads that its config has, but that were not saved whole."""
+        model = build_meta_model(self.config)
+        missing = match_weights(self.weights, self.config, self.origin)[1]
+        lacking = {head for name in missing if (head := model.head_of(name))}
+        if self.task_head and isinstance(self.config, ModernConfig):
+            lacking.add("mlm")  # Its classifier has taken over that head's layers.
+        return lacking
+
+    def fitted(self, config: BertConfig) -> dict[str, Tensor]:
+        """The weights that `config`'s model takes."""
+        return match_weights(self.weights, config, self.origin)[0]
+
+    def left_over(self, config: BertConfig) -> dict[str, Tensor]:
+        """The weights for which `config`'s model has no place."""
+        names = match_weights(self.weights, config, self.origin)[2]
+        return {name: self.weights[name] for name in names}
+
+    def without_task_head(self) -> Self:
+        names = self.task_head.names if self.task_head else ()
+        if not names:
+            return self
+        weights = {name: weight for name, weight in self.weights.items() if name not in names}
+        return dataclasses.replace(
+            self, weights=weights, source_files=self.source_files.without_task()
+        )
+
+    def digest(self) -> str:
+        """It is the same for the same weights, whatever files they came from."""
+        digest = hashlib.sha256()
+        for name, weight in self.stream(sorted(self.fitted(self.config)), self.config):
+            digest.update(name.encode())
+            digest.update(weight.float().contiguous().numpy().data)
+        return digest.hexdigest()[:16]
 
     def blank(self, needs_head: bool = True) -> Bert:
         """The model for inference, without any head that was not saved, and with no weights yet.
 
         Unless it `needs_head`, it may be a bare encoder, whose `heads` are empty.
         """
-        reports: list[str] = []
-        weights = self.fitted(self.config, reports.append)
+        if "mlm" in self.lacking_heads and needs_head:
+            instead = f" (it is {self.task_head})" if self.task_head else ""
+            raise InputError(
+                f"{self.origin} has no masked-LM head{instead}, so it predicts nothing"
+            )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # An unsaved part is the same every time.
             model = build_blank_model(self.config)
-        lacking = {model.head_of(name) for name in model.state_dict() if name not in weights}
-        if "mlm" in lacking and needs_head:
-            raise InputError(
-                f"{self.origin} has no masked-LM head, so it predicts nothing; {reports[0]}"
-            )
-        for head in [head for head in model.heads if lacking & {head, "mlm"}]:
+        for head in [head for head in model.heads if self.lacking_heads & {head, "mlm"}]:
             model.remove_head(head)
-        for report in reports if model.heads else ():
-            logger.warning(report)
         return model.eval()
 
     def model(self, needs_head: bool = True) -> Bert:
         """As `blank`, but on the CPU and with its weights."""
         model = allocate(self.blank(needs_head), "cpu")
         # Copied, because a mapped file that someone rewrites would change or kill the job.
-        model.load_state_dict(self.fitted(self.config, lambda _: None), strict=False)
+        model.load_state_dict(self.fitted(self.config), strict=False)
         return model
 
     def stream(self, names: Iterable[str], config: BertConfig) -> Iterator[tuple[str, Tensor]]:
@@ -153,12 +186,16 @@ def refuse_team_and_step(source: str, kind: str, team: int | None, step: int | N
 
 def _picked(pick: Pick) -> SavedModel:
     snapshot, part, _ = pick.choice
-    read = partial(snapshot.read, part, "model")
-    return SavedModel(
-        str(snapshot.folder),
-        snapshot.config(part),
-        _MappedWeights(read(), read),
-        find_vocabulary(snapshot.folder),
-        SourceFiles.read(snapshot.folder),
-        pick,
-    )
+    config, source = snapshot.config(part), SourceFiles.read(snapshot.folder)
+
+    def read() -> dict[str, Tensor]:
+        weights = snapshot.read(part, "model")
+        if untrained := source.start.untrained_heads:
+            head_of = build_meta_model(config).head_of
+            weights = {
+                name: each for name, each in weights.items() if head_of(name) not in untrained
+            }
+        return source.weights_of(part) | weights
+
+    weights, vocabulary = _MappedWeights(read(), read), find_vocabulary(snapshot.folder)
+    return SavedModel(str(snapshot.folder), config, weights, vocabulary, source, pick)

@@ -1,5 +1,6 @@
 """Translating weights between our names and transformers'."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 
@@ -91,6 +92,7 @@ _TABLES: dict[type, dict[str, str]] = {
 }
 # What DDP, torch.compile, FSDP and activation checkpointing add to the names of what they wrap.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
+_ENCODER_PARTS = ("embeddings.", "encoder.", "transformer.", "pooler.")
 
 
 def _table(config: BertConfig) -> dict[str, str]:
@@ -98,8 +100,17 @@ def _table(config: BertConfig) -> dict[str, str]:
     return next(_TABLES[kind] for kind in type(config).__mro__ if kind in _TABLES)
 
 
+def encoder_prefix(config: BertConfig) -> str:
+    """What transformers puts before the names of the encoder's weights in a model with a head."""
+    if isinstance(config, FallbackConfig):
+        return f"{config.network_class.base_model_prefix}."
+    return _table(config)["layers"].partition(".")[0] + "."
+
+
 def _sources(config: BertConfig) -> dict[str, list[str]]:
     """For each of transformers' tensors, the names of ours that make it up."""
+    if type(config) is ClassicConfig:  # A pooler has one name, whether or not a run trains it.
+        config = dataclasses.replace(config, next_sentence_head=True)
     table = _table(config)
     sources: dict[str, list[str]] = {}
     for name in build_meta_model(config).state_dict():
@@ -113,35 +124,40 @@ def _sources(config: BertConfig) -> dict[str, list[str]]:
 
 
 def to_transformers(weights: Mapping[str, Tensor], config: BertConfig) -> dict[str, Tensor]:
+    """The inverse of `from_transformers`."""
     if isinstance(config, FallbackConfig):
         return to_checkpoint(weights)
-    converted = {
-        theirs: torch.cat([weights[name] for name in ours])
-        for theirs, ours in _sources(config).items()
-        if ours[0] in weights
-    }
+    others, converted = dict(weights), {}
+    for theirs, ours in _sources(config).items():
+        if ours[0] in weights:
+            converted[theirs] = torch.cat([others.pop(name) for name in ours])
+    converted |= {name: tensor.contiguous().clone() for name, tensor in others.items()}
     if "mlm.bias" in weights and not config.tie_word_embeddings:  # transformers may then keep two.
         converted[f"{_table(config)['mlm.decoder']}.bias"] = weights["mlm.bias"].clone()
     return converted
 
 
-def from_transformers(weights: Mapping[str, Tensor], config: BertConfig) -> dict[str, Tensor]:
+def from_transformers(saved: Mapping[str, Tensor], config: BertConfig) -> dict[str, Tensor]:
     """Rename what `config`'s model has a place for. Anything else keeps its own name."""
-    weights = {_WRAPPERS.sub("", name): tensor for name, tensor in weights.items()}
+    weights = {_WRAPPERS.sub("", name): tensor for name, tensor in saved.items()}
+    encoder = encoder_prefix(config)
+    if not any(name.startswith(encoder) for name in weights):  # Saved from the bare encoder.
+        for name in [name for name in weights if name.startswith(_ENCODER_PARTS)]:
+            weights[encoder + name] = weights.pop(name)
     if isinstance(config, FallbackConfig):
         return from_checkpoint(weights, config)
     table, sources = _table(config), _sources(config)
-    encoder, decoder_bias = table["layers"].split(".")[0], f"{table['mlm.decoder']}.bias"
+    decoder_bias = f"{table['mlm.decoder']}.bias"
     converted: dict[str, Tensor] = {}
     for name, tensor in weights.items():
         name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
-        if f"{encoder}.{name}" in sources:  # Saved from the bare encoder.
-            name = f"{encoder}.{name}"
+        if encoder + name in sources:
+            name = encoder + name
         if name in sources:
             converted.update(zip(sources[name], tensor.chunk(len(sources[name])), strict=True))
         elif name == f"{table['mlm.decoder']}.weight":
             converted["mlm.decoder.weight"] = tensor
-        elif name != decoder_bias and not name.endswith((".position_ids", ".token_type_ids")):
+        elif name != decoder_bias:
             converted[name] = tensor
     if decoder_bias in weights:  # Of two, the one that transformers computes with.
         converted["mlm.bias"] = weights[decoder_bias]

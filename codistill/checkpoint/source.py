@@ -1,10 +1,14 @@
-"""What training does not use of a Hugging Face folder, but an export should keep."""
+"""What training does not use of the model that it starts from, but an export should keep."""
 
+import dataclasses
 import json
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
+
+import safetensors.torch
+from torch import Tensor
 
 from codistill.models.fallback_config import lasting_keys
 from codistill.models.families import BertConfig
@@ -15,9 +19,22 @@ from codistill.utils.files import parse_text, read_json, read_text
 
 SOURCE_FILE = "source.v1.zip"
 """In a snapshot."""
-_CONFIG = "config.json"
+_CONFIG, _RECORD = "config.json", "start.json"
+_OF_A_TASK = {"architectures", "id2label", "label2id", "num_labels", "problem_type"}
 # transformers prefers these to the keys in which we write the same facts.
 _RESPELT = {"layer_types", "rope_parameters"}
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a run knows of its first weights."""
+
+    digest: str | None = None
+    """That of the `--init_checkpoint`."""
+    step: int | None = None
+    """Its step, if it was a run."""
+    untrained_heads: list[str] = field(default_factory=list)
+    """The heads that no loss has reached. A snapshot's own weights for them mean nothing."""
 
 
 @dataclass(frozen=True)
@@ -25,9 +42,30 @@ class SourceFiles:
     """The starting model's config and its sentence-transformers modules, by relative path."""
 
     files: dict[str, bytes] = field(default_factory=dict, repr=False)
+    weights: list[dict[str, Tensor]] = field(default_factory=list, repr=False)
+    """In a snapshot, each team's starting weights that the run does not train."""
+    start: Start = field(default_factory=Start)
 
     def __bool__(self) -> bool:
-        return bool(self.files)
+        return bool(self.files or any(self.weights) or self.start != Start())
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return json.loads(self.files.get(_CONFIG, b"{}"))
+
+    @property
+    def learnt_modules(self) -> list[str]:
+        """The folders of the modules that have weights, such as 2_Dense."""
+        paths = (Path(name) for name in self.files if name.endswith((".safetensors", ".bin")))
+        return sorted({str(path.parent) for path in paths})
+
+    def without_task(self) -> Self:
+        """For a model that has lost its head, and so its class and its labels."""
+        config = {key: value for key, value in self.config.items() if key not in _OF_A_TASK}
+        return dataclasses.replace(self, files=self.files | {_CONFIG: json.dumps(config).encode()})
+
+    def weights_of(self, team: int) -> dict[str, Tensor]:
+        return self.weights[team] if self.weights else {}
 
     @classmethod
     def of_model(cls, folder: Path) -> Self:
@@ -43,16 +81,23 @@ class SourceFiles:
             return cls()
         with zipfile.ZipFile(snapshot / SOURCE_FILE) as archive:
             names = (_inside(name, snapshot / SOURCE_FILE) for name in archive.namelist())
-            return cls({name: archive.read(name) for name in names})
+            files = {name: archive.read(name) for name in names}
+        weights: list[dict[str, Tensor]] = []
+        while content := files.pop(_weights_name(len(weights)), None):
+            weights.append(safetensors.torch.load(content))
+        return cls(files, weights, Start(**json.loads(files.pop(_RECORD, b"{}"))))
 
     def write(self, snapshot: Path) -> None:
+        files = self.files | {_RECORD: json.dumps(dataclasses.asdict(self.start)).encode()}
+        for team, weights in enumerate(self.weights):
+            files[_weights_name(team)] = safetensors.torch.save(weights)
         with atomic(snapshot / SOURCE_FILE) as scratch, zipfile.ZipFile(scratch, "w") as archive:
-            for name, content in self.files.items():
+            for name, content in files.items():
                 archive.writestr(zipfile.ZipInfo(name), content)  # Undated, so repeatable.
 
     def other_keys(self, config: BertConfig) -> dict[str, Any]:
         """The keys of the source's config that `config` does not decide."""
-        values = json.loads(self.files.get(_CONFIG, b"{}"))
+        values = self.config
         if values.get("model_type", "bert") != config.model_type or not config.unpadded:
             return {}
         decided = {*config.json_fields(), *config.spelling, *_RESPELT}
@@ -64,6 +109,10 @@ class SourceFiles:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with atomic(folder / name) as scratch:
                 scratch.write_bytes(self.files[name])
+
+
+def _weights_name(team: int) -> str:
+    return f"start.{team}.safetensors"
 
 
 def _module_folders(listing: Path) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from codistill.cli.model_choice import ModelChoice
 from codistill.teacher.config import CacheConfig
+from codistill.utils.errors import no_effect
 from codistill.utils.flags import parse
 
 
@@ -18,13 +19,15 @@ class Config(CacheConfig, ModelChoice):
 
 def run(argv: Sequence[str]) -> None:
     config = parse(Config, argv, "cache-teacher", __doc__)
+    if config.store_as and config.top_k:
+        no_effect("store_as", "--top_k stores no hidden states")
     import torch
 
     from codistill.distributed.config import RuntimeConfig
     from codistill.distributed.environment import launched
     from codistill.distributed.runtime import configure_runtime
     from codistill.distributed.teams import accelerator
-    from codistill.teacher.cache import MANIFEST, Cache
+    from codistill.teacher.cache import cached_fingerprint
     from codistill.teacher.caching import cache_folder, fill_cache
     from codistill.trainer.teacher import describe_teacher, has_fingerprint
 
@@ -32,8 +35,7 @@ def run(argv: Sequence[str]) -> None:
     configure_runtime(RuntimeConfig(), device := accelerator())
     if device.type != "cpu":
         torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
-    folder = cache_folder(config)
-    begun = Cache.open(folder).fingerprint if (folder / MANIFEST).exists() else None
+    begun = cached_fingerprint(cache_folder(config))
     saved = config.open(config.input_file, prefer=has_fingerprint(begun))
     model, teacher = saved.model(needs_head=False), describe_teacher(saved)
     cache = fill_cache(model, teacher, config, device, rank, ranks)

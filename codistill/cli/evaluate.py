@@ -8,7 +8,7 @@ from itertools import chain
 
 from codistill.cli.model_choice import ModelChoice
 from codistill.optim.config import PrecisionName
-from codistill.utils.errors import InputError, logger
+from codistill.utils.errors import InputError, logger, no_effect
 from codistill.utils.flags import parse
 from codistill.utils.options import option
 
@@ -39,6 +39,8 @@ def run(argv: Sequence[str]) -> None:
     check_same_vocabulary(shards_vocabulary(source), source, saved.vocabulary, saved.origin)
     if not splits.test:
         logger.warning(f"no shard in {source} has 'test' in its name; using the others")
+    if config.max_seq_length and not any(each.holds_tokens for each in splits.for_evaluation):
+        no_effect("max_seq_length", f"the rows in {source} were cut when they were prepared")
     batches = held_out_rows(
         splits.for_evaluation,
         limits_of(saved.config, vocabulary=saved.vocabulary or shards_vocabulary(source)),

@@ -13,7 +13,7 @@ from codistill.distributed.environment import launched
 from codistill.eval.task_config import FinetuneConfig, TaskConfig
 from codistill.storage.local import write_json, write_text
 from codistill.storage.outputs import output_folder
-from codistill.utils.errors import InputError
+from codistill.utils.errors import InputError, no_effect
 from codistill.utils.flags import parse
 from codistill.utils.host import exit_on_signal
 from codistill.utils.options import SEED_LIMITS, option
@@ -37,11 +37,15 @@ def run(argv: Sequence[str]) -> None:
 
     task, progress = read_task(config.task), Progress("fine-tuning")
     progress.note(task.describe())
+    if config.task.label_names and task.kind == "regression":
+        no_effect("label_names", "the labels are scores")
     with exit_on_signal(), output_folder(config.output_dir) as scratch:
-        from codistill.eval.finetune import baseline, measure
+        from codistill.eval.finetune import baseline, idle_options, measure
         from codistill.experiments.scoring import build_finetuner
 
         finetuner = build_finetuner(config.open(), config.finetune)
+        for flag, reason in idle_options(config.finetune, finetuner.saved, task).items():
+            no_effect(flag, reason)
         model = finetuner.train(task, config.seed, progress)
         guesses = finetuner.predict(model, task)
         results = measure(task, guesses) | {

@@ -27,9 +27,10 @@ class ModelChoice:
         self, shards: str | None = None, prefer: "Callable[[SavedModel], bool] | None" = None
     ) -> "SavedModel":
         """The vocabulary of any `shards` tells how much of an older checkpoint's is padding."""
-        from codistill.compat.loading import LegacyHints
+        from codistill.compat.loading import LegacyHints, refuse_config_file
         from codistill.data.shards import shards_vocabulary
         from codistill.data.tokenizer import open_vocabulary
+        from codistill.data.vocabulary import check_given_vocabulary
 
         vocabulary = open_vocabulary(self.vocab_file) if self.vocab_file else None
         known = vocabulary or (shards_vocabulary(shards) if shards else None)
@@ -37,9 +38,14 @@ class ModelChoice:
         saved = hints.open(self.model, self.team, self.step, prefer=prefer)
         if saved.pick:
             logger.warning(f"using {saved}")
-        if vocabulary and len(vocabulary) > saved.config.vocab_size:
+        if self.config_file:
+            refuse_config_file("--config_file", saved)
+        if vocabulary is None:
+            return saved
+        check_given_vocabulary("--vocab_file", vocabulary, saved.vocabulary, saved.origin)
+        if len(vocabulary) > saved.config.vocab_size:
             raise InputError(
                 f"--vocab_file has {len(vocabulary)} tokens, "
                 f"but the model has {saved.config.vocab_size}"
             )
-        return dataclasses.replace(saved, vocabulary=vocabulary or saved.vocabulary)
+        return dataclasses.replace(saved, vocabulary=saved.vocabulary or vocabulary)

@@ -5,15 +5,21 @@ The table also goes to scores.json and index.html. The same command again goes o
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from codistill.cli.finetune import refuse_launcher
 from codistill.cli.model_choice import ModelChoice
 from codistill.eval.task_config import FinetuneConfig, SuiteConfig
-from codistill.utils.errors import InputError
+from codistill.utils.errors import InputError, no_effect
 from codistill.utils.flags import parse
 from codistill.utils.host import exit_on_signal
-from codistill.utils.options import SEED_LIMITS, option
+from codistill.utils.options import SEED_LIMITS, changed, option
+
+if TYPE_CHECKING:
+    from codistill.checkpoint.loading import SavedModel
+    from codistill.eval.suite import Suite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,15 +40,44 @@ def run(argv: Sequence[str]) -> None:
     refuse_launcher("score")
     if not config.seeds:
         raise InputError("--seeds needs at least one number")
+    from codistill.checkpoint.search import candidates
+    from codistill.eval.own_head import check_head
     from codistill.eval.suite import read_suite
+    from codistill.eval.tasks import Task
     from codistill.experiments.results import markdown
     from codistill.experiments.scoring import check_folder, entrants, score
+    from codistill.storage.hub import locate
 
     check_folder(config.output_dir)
     suite, finetune = read_suite(config.suite), config.suite.shortened(config.finetune)
-    saved = {name: ModelChoice(model=name, team=config.team).open() for name in config.model}
+    runs = [name for name in config.model if candidates(locate(name))]
+    teams = {name: config.team if name in runs or not runs else None for name in config.model}
+    saved = {name: ModelChoice(model=name, team=team).open() for name, team in teams.items()}
     for name in (name for name, model in saved.items() if model.vocabulary is None):
         raise InputError(f"{name} has no tokenizer; export it with --vocab_file, and score that")
+    _name_idle_flags(config, list(saved.values()), suite)
+    for model, task in product(saved.values(), suite.values()):
+        if isinstance(task, Task) and not finetune.new_head:
+            check_head(model, task)
     models = entrants(saved, config.random_baseline)
     with exit_on_signal():
         print(markdown(score(models, suite, config.seeds, finetune, config.output_dir).table()))
+
+
+def _name_idle_flags(config: Config, models: "list[SavedModel]", suite: "Suite") -> None:
+    """A flag has an effect if it has one on any model and task."""
+    from codistill.eval.finetune import idle_options
+    from codistill.eval.tasks import Task
+
+    tasks = [task for task in suite.values() if isinstance(task, Task)]
+    if config.suite.max_pairs and len(tasks) == len(suite):
+        no_effect("max_pairs", "no task has minimal pairs")
+    if not tasks:
+        for flag in changed(config):
+            if flag in {"seeds", *changed(config.finetune)} - {"max_seq_length"}:
+                no_effect(flag, "minimal pairs need no fine-tuning")
+        return
+    first, *others = (idle_options(config.finetune, *each) for each in product(models, tasks))
+    for flag, reason in first.items():
+        if all(flag in each for each in others):
+            no_effect(flag, reason)

@@ -83,6 +83,13 @@ class LegacyHints:
         return SavedModel(str(path), config, ours, find_vocabulary((prefix or path).parent))
 
 
+def refuse_config_file(flag: str, saved: SavedModel) -> None:
+    if saved.pick or saved.source_files:
+        raise InputError(
+            f"{flag} is for an older trainer's checkpoint, but {saved.origin} has its own config"
+        )
+
+
 def _team_file(
     found: list[tuple[int, dict[int, Path]]], team: int, step: int | None, any_team: bool
 ) -> Path:

@@ -41,7 +41,9 @@ def from_legacy(weights: Mapping[str, Tensor], config: BertConfig) -> dict[str, 
     for name in ours.keys() & set(_VOCABULARY_ROWS):
         if 0 < len(ours[name]) - config.vocab_size <= MOST_PADDING:
             ours[name] = ours[name][: config.vocab_size]
-    return {name: tensor.detach().float() for name, tensor in ours.items()}
+    return {
+        name: tensor.detach().float() for name, tensor in ours.items() if tensor.is_floating_point()
+    }
 
 
 def vocabulary_rows(weights: Mapping[str, Tensor]) -> int | None:

@@ -117,6 +117,23 @@ class Vocabulary:
     def extends(self, other: "Vocabulary") -> bool:
         return self.reads(other.fingerprint)
 
+    def splits_like(self, other: "Vocabulary") -> bool:
+        """Whether both give the same ids for a text. Either may have added tokens of its own.
+
+        Files that differ can mean the same, so this tries them on words from the vocabulary.
+        """
+        if self == other:
+            return True
+        short, long = sorted((self, other), key=len)
+        if not long.extends(short):
+            return False
+        sample = set(range(0, len(short), 1 + len(short) // 2000)) - set(short.reserved_ids)
+        words = [short.decode([number]).strip() for number in sorted(sample)]
+        texts = [f" {text}" for word in [*words, "déjà", "中文"] for text in (word, word.upper())]
+        ours, theirs = (each.text_tokenizer().encode_batch(texts) for each in (short, long))
+        pairs = zip(ours, theirs, strict=True)
+        return all(a.ids == b.ids or max(b.ids, default=0) >= len(short) for a, b in pairs)
+
     def _fingerprint(self, size: int) -> str:
         # A token that is listed twice has only its later id.
         tokens = [t if self.ids[t] == n else "" for n, t in enumerate(self.tokens[:size])]
@@ -179,10 +196,24 @@ def read_settings(folder: Path) -> dict[str, Any]:
 def check_same_vocabulary(
     of_shards: Vocabulary | None, shards: str, of_model: Vocabulary | None, model: str
 ) -> None:
-    if of_shards and of_model and not of_model.extends(of_shards):
+    if (
+        of_shards
+        and of_model
+        and not (of_model.extends(of_shards) and of_model.splits_like(of_shards))
+    ):
         raise InputError(
             f"the data in {shards} has another vocabulary than {model}; "
             "prepare it with that model as --tokenizer"
+        )
+
+
+def check_given_vocabulary(
+    flag: str, given: Vocabulary, own: Vocabulary | None, owner: str
+) -> None:
+    if own and not given.splits_like(own):
+        raise InputError(
+            f"{flag} gives another vocabulary than the tokenizer of {owner}, so words would get "
+            "other ids; leave the flag out"
         )
 
 

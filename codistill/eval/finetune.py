@@ -14,6 +14,7 @@ from torch import Tensor
 
 from codistill.checkpoint.loading import SavedModel
 from codistill.data.vocabulary import Vocabulary
+from codistill.eval.own_head import check_head
 from codistill.eval.progress import Progress
 from codistill.eval.task_config import FinetuneConfig
 from codistill.eval.task_metrics import class_metrics, entity_metrics, score_metrics
@@ -33,6 +34,7 @@ from codistill.optim.optimizer import Optimizer, OptimizerFactory
 from codistill.optim.precision import LossScale, autocast, choose_precision
 from codistill.optim.schedule import Schedule
 from codistill.utils.errors import InputError
+from codistill.utils.options import changed, replace
 from codistill.utils.seeds import derive_seed
 from codistill.utils.transfer import send
 
@@ -85,15 +87,26 @@ class Finetuner:
             return encode_words(split, vocabulary, self.max_length)
         return encode_texts(split, vocabulary, self.max_length, bool(self.saved.config.token_types))
 
+    def start(self, task: Task) -> SavedModel:
+        """The model from which this task is learnt. It raises if a head would be lost unasked."""
+        if self.config.new_head:
+            return self.saved.without_task_head()
+        check_head(self.saved, task)
+        return self.saved
+
     def train(self, task: Task, seed: int, progress: Progress) -> TaskModel:
         torch.manual_seed(derive_seed(seed, "finetune"))
-        model = build_task_model(self.saved, task).to(self.device)
+        model = build_task_model(self.start(task), task).to(self.device)
+        if model.goes_on:
+            progress.note(f"going on from the head of {self.saved.origin}")
         rows = self.encode(task, task.train)
         if task.kind == "regression":  # Standard scores suit one learning rate, whatever the scale.
             scores = np.array(task.train.labels)
             values = ((scores - scores.mean()) / scores.std()).tolist()
+            if model.goes_on:
+                model.rescale(1 / scores.std(), -scores.mean() / scores.std())
         else:
-            ids = {name: at for at, name in enumerate(task.label_names)}
+            ids = {name: at for at, name in enumerate(model.label_names)}
             values = [ids[label] for label in task.train.each_label()]
         targets = _take(values, [len(row.marked) or 1 for row in rows])
         tokens = torch.tensor(sorted(set(chain.from_iterable(row.ids for row in rows))))
@@ -162,10 +175,25 @@ class Finetuner:
             raise Diverged(self.saved.origin)
         if task.kind == "regression":
             return logits[:, 0].tolist()
-        guesses = [task.label_names[at] for at in logits.argmax(1).tolist()]
+        guesses = [model.label_names[at] for at in logits.argmax(1).tolist()]
         return (
             _take(guesses, list(map(len, task.eval.texts))) if task.kind == "tagging" else guesses
         )
+
+
+def idle_options(config: FinetuneConfig, saved: SavedModel, task: Task) -> dict[str, str]:
+    """The options that were given but can change nothing here, each with the reason."""
+    idle, rows = {}, len(task.train.texts)
+    if config.new_head and not (saved.task_head or saved.source_files.learnt_modules):
+        idle["new_head"] = f"{saved.origin} has no head for a task"
+    if changed(config).get("max_seq_length", 0) > (most := saved.config.max_length):
+        idle["max_seq_length"] = f"{saved.origin} takes at most {most} tokens"
+    steps, usual = config.steps(rows), replace(config, num_train_epochs=None).steps(rows)
+    if config.max_steps and config.max_steps > steps:
+        idle["max_steps"] = f"the schedule has only {steps:,} steps; raise --num_train_epochs"
+    if config.num_train_epochs and config.max_steps == steps == usual:
+        idle["num_train_epochs"] = "--max_steps ends the schedule sooner"
+    return idle
 
 
 def shuffled_batches(rows: int, size: int, seed: int) -> Iterator[list[int]]:

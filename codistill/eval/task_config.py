@@ -72,6 +72,7 @@ class SuiteConfig:
 class FinetuneConfig:
     """Fine-tuning"""
 
+    new_head: bool = option("replace the head of a model that is already fine-tuned", False)
     learning_rate: float | None = option(
         "the peak learning rate (default: 3e-5 × (768 / width)², and at most 2e-3)", None, above=0
     )

@@ -28,17 +28,17 @@ class Head:
     """What transformers' config needs, to build the same head."""
 
 
-def head_for(config: Any, tagging: bool) -> Head:
+def head_for(config: Any, tagging: bool, pooling: str) -> Head:
+    """Only the modern encoder has a choice of `pooling`."""
     if isinstance(config, ModernConfig):
-        # Nothing in masked-LM pretraining teaches the first token to sum up the others.
         return Head(
             {"dense": "head.dense", "norm": "head.norm", "classifier": "classifier"},
             0.0,
             activation=ACTIVATIONS[config.classifier_activation],
             pretrained={"dense": "mlm.dense", "norm": "mlm.norm"},
             dense_bias=config.classifier_bias,
-            mean_pooling=not tagging,
-            settings={"classifier_pooling": "mean"},
+            mean_pooling=pooling == "mean" and not tagging,
+            settings={"classifier_pooling": pooling},
         )
     rate = config.hidden_dropout_prob
     if tagging:

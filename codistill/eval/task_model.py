@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from codistill.checkpoint.huggingface import match_weights
+from codistill.checkpoint.huggingface import write_folder
 from codistill.checkpoint.loading import SavedModel
 from codistill.checkpoint.names import to_transformers
 from codistill.data.vocabulary import Vocabulary
+from codistill.eval.own_head import own_labels, unusual_head
 from codistill.eval.task_heads import head_for
 from codistill.eval.tasks import Task
 from codistill.models.base import Bert, VocabEmbedding
@@ -21,7 +22,6 @@ from codistill.models.build import build_meta_model
 from codistill.models.config import BertConfig
 from codistill.models.dropout import dropout
 from codistill.models.fallback_config import quiet_transformers
-from codistill.storage.local import atomic, write_json
 from codistill.utils.errors import InputError
 
 _PROBLEMS = {"regression": "regression", "classification": "single_label_classification"}
@@ -30,19 +30,35 @@ _TOKEN_ROLES = {"pad": "pad", "bos": "cls", "cls": "cls", "eos": "sep", "sep": "
 
 def build_task_model(saved: SavedModel, task: Task) -> "TaskModel":
     """The layers that `saved` lacks are drawn from torch's generator."""
-    weights = match_weights(saved.weights, saved.config, saved.origin)[0]
-    return (_Unpadded if saved.config.unpadded else _Padded)(saved.config, weights, task)
+    return (_Unpadded if saved.config.unpadded else _Padded)(saved, task)
 
 
 class TaskModel(nn.Module):
     """Calling it on a `Batch` gives a row of logits for each sequence, or each marked token."""
 
-    def __init__(self, config: BertConfig, task: Task) -> None:
+    def __init__(self, saved: SavedModel, task: Task) -> None:
         super().__init__()
-        self.config, self.kind, self.label_names = config, task.kind, task.label_names
+        self.config, self.kind = saved.config, task.kind
         unit = "Token" if task.kind == "tagging" else "Sequence"
-        self.architecture = f"{config.architecture.rpartition('For')[0]}For{unit}Classification"
-        self.settings: Mapping[str, Any] = {}
+        self.architecture = saved.config.class_for(f"For{unit}Classification")
+        self.label_names = task.label_names
+        """For each class, the task's name for it."""
+        self.outputs = task.label_names
+        """For each output, the model's name for it."""
+        self.settings: dict[str, Any] = {"problem_type": _PROBLEMS.get(task.kind)}
+        self.goes_on = saved.task_head is not None
+        """Whether the head was trained before."""
+        if saved.task_head:
+            self.label_names, self.outputs = own_labels(saved, task), saved.task_head.labels
+            self.settings = saved.source_files.other_keys(saved.config)
+
+    def forward(self, batch: Batch) -> Tensor:
+        logits = self.logits(batch)
+        # A cross-encoder's one output is the log-odds of the label 1.
+        return F.pad(logits, (len(self.label_names) - len(self.outputs), 0))
+
+    def logits(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights under transformers' names."""
@@ -56,7 +72,7 @@ class TaskModel(nn.Module):
         return {name: m for name, m in self.named_modules() if isinstance(m, nn.Linear)}
 
     def _classifier(self) -> nn.Linear:
-        return [m for m in self._linears().values() if m.out_features == len(self.label_names)][-1]
+        return [m for m in self._linears().values() if m.out_features == len(self.outputs)][-1]
 
     def hidden_matrices(self) -> list[str]:
         """The weights that map hidden states to hidden states."""
@@ -73,30 +89,31 @@ class TaskModel(nn.Module):
     def export(self, folder: Path, vocabulary: Vocabulary, max_length: int) -> None:
         """Write what transformers' classes for sequence or token classification load."""
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors().items()}
-        with atomic(folder / "model.safetensors") as scratch:
-            save_file(tensors, scratch, metadata={"format": "pt"})
         special = vocabulary.special_ids
         ids = {f"{key}_token_id": special.get(role) for key, role in _TOKEN_ROLES.items()}
         task = {
             "architectures": [self.architecture],
-            "id2label": dict(enumerate(self.label_names)),
-            "label2id": {name: at for at, name in enumerate(self.label_names)},
-            "problem_type": _PROBLEMS.get(self.kind),
+            "id2label": dict(enumerate(self.outputs)),
+            "label2id": {name: at for at, name in enumerate(self.outputs)},
         }
         config = {**ids, **self.config.to_json(), **self.settings, **task}
         config.pop("num_labels", None)  # An earlier task's would override the names.
-        write_json(folder / "config.json", config)
+        write_folder(folder, tensors, config)
         vocabulary.export(folder, max_length, bool(self.config.token_types))
 
 
 class _Unpadded(TaskModel):
-    def __init__(self, config: BertConfig, weights: Mapping[str, Tensor], task: Task) -> None:
-        super().__init__(config, task)
-        self.spec = spec = head_for(config, task.kind == "tagging")
-        self.encoder, self.settings = _bare_encoder(config, weights), spec.settings
+    def __init__(self, saved: SavedModel, task: Task) -> None:
+        super().__init__(saved, task)
+        config, weights = saved.config, saved.weights
+        # Nothing in masked-LM pretraining teaches the first token to sum up the others.
+        pooling = self.settings.get("classifier_pooling", "cls") if self.goes_on else "mean"
+        self.spec = spec = head_for(config, task.kind == "tagging", pooling)
+        self.encoder = _bare_encoder(config, saved.fitted(config))
+        self.settings |= spec.settings
 
         width = config.hidden_size
-        self.head = nn.ModuleDict({"classifier": nn.Linear(width, len(task.label_names))})
+        self.head = nn.ModuleDict({"classifier": nn.Linear(width, len(self.outputs))})
         if "dense" in spec.names:
             self.head["dense"] = nn.Linear(width, width, spec.dense_bias)
         if "norm" in spec.names:
@@ -104,8 +121,11 @@ class _Unpadded(TaskModel):
             self.head["norm"] = nn.LayerNorm(width, like.eps, bias=like.bias is not None)
         for name, parameter in self.head.named_parameters():
             layer, leaf = name.split(".")
-            if (start := weights.get(f"{spec.pretrained.get(layer)}.{leaf}")) is not None:
+            start = weights.get(f"{spec.pretrained.get(layer, spec.names[layer])}.{leaf}")
+            if start is not None and start.shape == parameter.shape:
                 parameter.data.copy_(start)
+            elif self.goes_on:
+                raise unusual_head(saved)
             elif parameter.ndim > 1:
                 nn.init.normal_(parameter, std=config.initializer_range)
             elif leaf == "bias":
@@ -114,7 +134,7 @@ class _Unpadded(TaskModel):
     def _classifier(self) -> Any:
         return self.head["classifier"]
 
-    def forward(self, batch: Batch) -> Tensor:
+    def logits(self, batch: Batch) -> Tensor:
         x = dropout(self._pooled(batch), self.spec.input_dropout, self.training)
         if "dense" in self.head:
             x = self.spec.activation(self.head["dense"](x))
@@ -155,22 +175,28 @@ class _Unpadded(TaskModel):
 class _Padded(TaskModel):
     """A family for which we have no layers runs in transformers' own class for the task."""
 
-    def __init__(self, config: Any, weights: Mapping[str, Tensor], task: Task) -> None:
-        super().__init__(config, task)
+    def __init__(self, saved: SavedModel, task: Task) -> None:
+        super().__init__(saved, task)
+        config: Any = saved.config
         settings = config.network_config()
-        settings.num_labels = len(task.label_names)
-        own = {
-            k: v.to(torch.float32, copy=True) for k, v in to_transformers(weights, config).items()
-        }
+        settings.num_labels = len(self.outputs)
+        own = to_transformers(saved.fitted(config) | saved.left_over(config), config)
         with quiet_transformers() as transformers:
             if not hasattr(transformers, self.architecture):
                 raise InputError(f"transformers has no {self.architecture} to fine-tune")
-            kind = getattr(transformers, self.architecture)
-            self.network = kind.from_pretrained(
-                None, config=settings, state_dict=own, dtype=torch.float32
-            ).train()
+            self.network, found = getattr(transformers, self.architecture).from_pretrained(
+                None,
+                config=settings,
+                state_dict=own,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        if self.goes_on and (found["missing_keys"] or found["mismatched_keys"]):
+            raise unusual_head(saved)
+        self.network.train()
 
-    def forward(self, batch: Batch) -> Tensor:
+    def logits(self, batch: Batch) -> Tensor:
         slots, shape = batch.slots, (batch.sequences, batch.max_length)
         values = {"input_ids": batch.input_ids, "attention_mask": torch.ones_like(slots)}
         values |= {"token_type_ids": batch.segment_ids} if self.config.token_types else {}

@@ -50,7 +50,9 @@ def entrants(models: Mapping[str, SavedModel], floors: bool) -> dict[str, Entran
 
     def untrained(saved: SavedModel, seed: int) -> SavedModel:
         torch.manual_seed(derive_seed(seed, "random weights"))
-        return dataclasses.replace(saved, weights=build_model(saved.config).state_dict())
+        return SavedModel(
+            saved.origin, saved.config, build_model(saved.config).state_dict(), saved.vocabulary
+        )
 
     found: dict[str, Entrant] = {}
     kinds: dict[str, str] = {}
@@ -91,7 +93,7 @@ def score(
             finetuner = build_finetuner(models[model](seed), config)
             model_digest = _model_digest(finetuner.saved)
             for name, task in suite.items():
-                method = [values(config), seed] if isinstance(task, Task) else finetuner.max_length
+                method = _method(finetuner, task, seed)
                 key = _digest([FORMAT_VERSION, model_digest, task_digests[name], method])
                 if (model, name, key) in done:  # Minimal pairs do not depend on the seed.
                     continue
@@ -106,6 +108,15 @@ def score(
                 scores.save(folder / SCORES)
         _draw(scores, folder)
     return scores
+
+
+def _method(finetuner: Finetuner, task: Task | MinimalPairs, seed: int) -> Any:
+    if not isinstance(task, Task):
+        return finetuner.max_length
+    settings = values(finetuner.config)
+    del settings["new_head"]  # It makes no difference to most models.
+    head = finetuner.start(task).task_head
+    return [settings, seed, head.labels] if head else [settings, seed]
 
 
 def _run(finetuner: Finetuner, task: Task | MinimalPairs, seed: int, progress: Progress) -> Trial:
@@ -164,6 +175,6 @@ def _architecture_digest(saved: SavedModel) -> str:
 
 def _model_digest(saved: SavedModel) -> str:
     weights = hashlib.sha256()
-    for name in sorted(saved.weights):
+    for name in sorted(name for name, each in saved.weights.items() if each.is_floating_point()):
         weights.update(saved.weights[name].contiguous().view(-1).view(torch.uint8).numpy().data)
     return _digest([_architecture_digest(saved), weights.hexdigest()])

@@ -1,6 +1,7 @@
 """Any other masked language model, run by transformers itself on padded rows."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from codistill.models.fallback_config import FallbackConfig, quiet_transformers
 from codistill.utils.errors import InputError, abridged
 
 _PREFIX = "network."
+_NEVER_READ = (r"\.position_ids$", r"\.token_type_ids$")
 
 
 class FallbackBert(Bert):
@@ -95,12 +97,16 @@ def from_checkpoint(weights: Mapping[str, Tensor], config: FallbackConfig) -> di
     if misfits := sorted(name for name, *_ in found["mismatched_keys"]):
         raise InputError(f"{abridged(misfits)} should have another shape")
     absent = {*found["missing_keys"], *_aliases(network)}
-    ours = {_PREFIX + k: v for k, v in network.state_dict().items() if k not in absent}
-    return ours | {name: weights[name] for name in found["unexpected_keys"] if name in weights}
+    loaded = network.state_dict()
+    ours = {_PREFIX + name: tensor for name, tensor in loaded.items() if name not in absent}
+    # transformers does not report all that it leaves out.
+    unreported = "|".join([*(network._keys_to_ignore_on_load_unexpected or ()), *_NEVER_READ])
+    left = {*found["unexpected_keys"], *(name for name in weights if re.search(unreported, name))}
+    return ours | {name: weights[name] for name in weights if name in left - loaded.keys()}
 
 
 def to_checkpoint(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(_PREFIX): tensor.contiguous() for name, tensor in weights.items()}
+    return {name.removeprefix(_PREFIX): t.contiguous().clone() for name, t in weights.items()}
 
 
 def _unpadded(x: Tensor, batch: Batch) -> Tensor:

@@ -66,6 +66,10 @@ class BertConfig:
         """The transformers class that holds the same weights."""
         raise NotImplementedError
 
+    def class_for(self, purpose: str) -> str:
+        """The family's class whose name ends so, as with "Model" or "ForTokenClassification"."""
+        return self.architecture.rpartition("For")[0] + purpose
+
     @property
     def first_position(self) -> int:
         """The row of the position table that a sequence's first token takes."""

@@ -157,6 +157,11 @@ class CachedSamples(Samples):
         return rows.take(dealt), stored.take(dealt)
 
 
+def cached_fingerprint(folder: Path | None) -> str | None:
+    """That of the teacher with which a cache was begun, if there is one in `folder`."""
+    return Cache.open(folder).fingerprint if folder and (folder / MANIFEST).exists() else None
+
+
 def _name(shard: int, block: int) -> str:
     return f"{shard:05d}-{block:05d}.safetensors"
 

@@ -81,7 +81,7 @@ def fill_cache(
             heads=list(teacher.heads),
             shards=summaries,
             precision=precision,
-            stored_as="fp32" if config.top_k else config.store_as,
+            stored_as="fp32" if config.top_k else config.store_as or "fp16",
             top_k=config.top_k,
             temperature=(config.temperature or 1.0) if config.top_k else None,
         )

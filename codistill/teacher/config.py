@@ -90,7 +90,9 @@ class CacheConfig:
     top_k: int | None = option("store the k likeliest tokens, not hidden states", None, least=1)
     temperature: float | None = option("for --top_k, as in training (default: 1)", None, above=0)
     precision: PrecisionName = option("the precision at which the teacher runs", "auto")
-    store_as: Literal["fp16", "fp32"] = option("the type of the stored hidden states", "fp16")
+    store_as: Literal["fp16", "fp32"] | None = option(
+        "the type of the stored hidden states (default: fp16)", None
+    )
     batch_size: int = option("the rows in a batch", 64, least=1)
 
     def __post_init__(self) -> None:

@@ -25,6 +25,8 @@ class TeacherSpec:
     team: int | None = None
     """Which team of the snapshot `origin`, if that is one."""
     description: str = ""
+    task_head: str | None = None
+    """In words, any head that a student would neither learn from nor inherit."""
 
     @classmethod
     def of_cache(cls, cache: Cache) -> Self:

@@ -12,7 +12,7 @@ from codistill.data.shards import find_shards, shards_vocabulary
 from codistill.data.survey import survey
 from codistill.models.config import limits_of, read_config
 from codistill.storage.copies import fetch, local_copy
-from codistill.utils.errors import InputError
+from codistill.utils.errors import InputError, no_effect
 from codistill.utils.presets import find_preset
 from codistill.utils.urls import Location
 
@@ -27,7 +27,9 @@ def inspect(place: Location, config_file: Path | None) -> bool:
         raise InputError(f"{place} holds no snapshots")
     if not folders and not older:
         return _shards(place, config_file)
-    damaged, intact = False, []
+    if config_file:
+        no_effect("config_file", f"it applies only to shards, and {place} is a run")
+    damaged, intact = False, list[Snapshot]()
     for folder in reversed(folders):
         try:
             line = f"{folder}  {_verified(snapshot := Snapshot.open(folder))}"

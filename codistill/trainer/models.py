@@ -1,7 +1,6 @@
 """Each team's model: its config, its vocabulary and its starting weights."""
 
 import dataclasses
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -14,13 +13,13 @@ from codistill.checkpoint.loading import SavedModel
 from codistill.checkpoint.resume import ResumePoint
 from codistill.checkpoint.snapshot import KINDS, config_setting
 from codistill.checkpoint.source import SourceFiles
-from codistill.compat.loading import LegacyHints
 from codistill.compat.resume import initial_moments
 from codistill.config import TrainConfig
 from codistill.data.shards import sources_vocabulary, training_vocabulary
 from codistill.data.tokenizer import find_vocabulary
-from codistill.data.vocabulary import Vocabulary, check_same_vocabulary
+from codistill.data.vocabulary import Vocabulary, check_given_vocabulary, check_same_vocabulary
 from codistill.distributed.dtensor import fill_weights
+from codistill.distributed.startup import Share, alone
 from codistill.models.base import Bert
 from codistill.models.build import allocate, build_blank_model, build_meta_model, fresh_weights
 from codistill.models.config import MOST_PADDING, BertConfig, read_config
@@ -28,8 +27,15 @@ from codistill.models.families import ModernConfig
 from codistill.models.local_init import attending_locally
 from codistill.teacher.spec import TeacherSpec
 from codistill.trainer.parallelize import ParallelDims
-from codistill.trainer.support import check_support, unsupported
-from codistill.trainer.teacher import open_teacher
+from codistill.trainer.start import (
+    initial_model,
+    new_source,
+    one_start,
+    resumed_source,
+    start_name,
+    untrained_heads,
+)
+from codistill.trainer.support import check_support
 from codistill.utils.errors import InputError
 from codistill.utils.options import values
 from codistill.utils.presets import find_preset, listed_paths
@@ -45,6 +51,8 @@ class TeamModels:
     vocabulary: Vocabulary | None
     source_files: SourceFiles = dataclasses.field(default_factory=SourceFiles)
     teacher: TeacherSpec | None = None
+    start_name: str | None = None
+    """The `--init_checkpoint` as the run first knew it."""
 
     @classmethod
     def choose(
@@ -54,11 +62,14 @@ class TeamModels:
         teacher: TeacherSpec | None,
         notes: list[str],
         pairs: bool,
+        share: Share = alone,
     ) -> Self:
         """Without sentence `pairs` in the data, no model has a next-sentence head."""
         teams = range(config.num_teams)
-        initial = [_initial(config, team, teacher) for team in teams if resume.snapshot is None]
-        vocabulary = _vocabulary(config, next(iter(initial), None), resume, notes)
+        initial = [
+            initial_model(config, team, teacher) for team in teams if resume.snapshot is None
+        ]
+        vocabulary = _vocabulary(config, next(iter(initial), None), resume, teacher)
         size = len(vocabulary) if vocabulary else None
         if teacher:
             if teacher.team is not None:
@@ -79,11 +90,13 @@ class TeamModels:
             configs = [each.without_next_sentence() for each in configs]
         _check_teams_fit(config, configs)
         check_support(config, configs, teacher, vocabulary, notes)
-        for team in config.job_teams if resume.snapshot is None else ():
-            if weights := initial[team]:
-                if weights.pick and config.init.init_checkpoint:
-                    notes.append(f"team {team} starts from {weights}")
-                weights.fitted(configs[team], lambda note: notes.extend({note} - set(notes)))
+        untrained = untrained_heads(config, configs, teacher)
+        if resume.snapshot:
+            source = resumed_source(resume, untrained)
+            name = share(lambda _: start_name(config, resume, source.start), [None])[0]
+        else:
+            source = new_source(config, initial, configs, teacher, untrained, notes, share)
+            name = config.init.init_checkpoint
         if (
             config.init.config_file
             and vocabulary
@@ -93,7 +106,7 @@ class TeamModels:
                 f"the model's vocab_size is {configs[0].vocab_size} but the vocabulary has only "
                 f"{len(vocabulary)} tokens; leave vocab_size out of the config to match it"
             )
-        return cls(configs, vocabulary, _source_files(resume, initial), teacher)
+        return cls(configs, vocabulary, source, teacher, name)
 
     @property
     def vocab_size(self) -> int:
@@ -112,7 +125,8 @@ class TeamModels:
     def settings(self, config: TrainConfig) -> dict:
         """The job's first model, and every team's if they differ."""
         every = [config_setting(each) for each in self.configs]
-        return {"model": every[config.job_teams[0]], "models": every if self.differ else None}
+        models = {"model": every[config.job_teams[0]], "models": every if self.differ else None}
+        return models | {"init_checkpoint": self.start_name}
 
     def check_shapes(self, resume: ResumePoint) -> None:
         """A change of model may be allowed, but only one that leaves the parameters as they are."""
@@ -129,7 +143,7 @@ class TeamModels:
         self, config: TrainConfig, resume: ResumePoint, team: int, dims: ParallelDims | None = None
     ) -> Bert:
         """Whole and on the CPU. With `dims`, only this rank's share is made, on its device."""
-        drawn_by = 0 if _one_start(config) else team
+        drawn_by = 0 if one_start(config) else team
         torch.manual_seed(derive_seed(resume.state.seed, "weights", drawn_by))
         model = build_blank_model(self.configs[team])
         model = dims.place(model) if dims else allocate(model, "cpu")
@@ -138,12 +152,9 @@ class TeamModels:
             live = {name: state.get(f"ema.live.{name}", w) for name, w in weights.items()}
             saved: SavedModel | None = SavedModel(resume.snapshot.name, model.config, live, None)
         else:
-            saved = _initial(config, team, self.teacher)
+            saved = initial_model(config, team, self.teacher)
         # The spec has already reported what is missing, which gets fresh values.
-        if (
-            not saved
-            or saved.fitted(model.config, lambda _: None).keys() < model.state_dict().keys()
-        ):
+        if not saved or saved.fitted(model.config).keys() < model.state_dict().keys():
             fresh = fresh_weights(model)
             if config.init.local_init and not saved and isinstance(model.config, ModernConfig):
                 fresh = attending_locally(fresh, model.config)
@@ -167,7 +178,8 @@ class TeamModels:
                 state |= {f"ema.average.{name}": weight for name, weight in averages.items()}
             afresh = config.legacy.restart_bias_correction and resume.begins_phase
         else:
-            saved = _initial(config, team, self.teacher) if config.legacy.init_moments else None
+            takes = config.legacy.init_moments
+            saved = initial_model(config, team, self.teacher) if takes else None
             state = initial_moments(Path(saved.origin), self.configs[team]) if saved else {}
             afresh = True
         return state | ({"optimizer.step": torch.zeros(())} if afresh and state else {})
@@ -186,65 +198,27 @@ def _outdated(resume: ResumePoint, now: dict) -> tuple[str, ...]:
     return tuple(prefixes)
 
 
-def _one_start(config: TrainConfig) -> bool:
-    """Unrelated weights cannot be averaged."""
-    return bool(config.num_teams == 1 or config.distill.pull or config.diloco.every)
-
-
-def _initial(config: TrainConfig, team: int, teacher: TeacherSpec | None) -> SavedModel | None:
-    """Of a run, its best team. Teams that only codistil must differ, so each takes its own."""
-    if config.init.init_checkpoint:
-        files = listed_paths(config.init.config_file) if config.init.config_file else []
-        hints = LegacyHints(
-            files[team % len(files)] if files else None, training_vocabulary(config.data)
-        )
-        own = None if _one_start(config) else team
-        return hints.open(config.init.init_checkpoint, own, any_team=True)
-    if teacher and config.teacher.init_teacher_layers:
-        return _layers_of(open_teacher(teacher, config), config.teacher.init_teacher_layers)
-    return None
-
-
-def _source_files(resume: ResumePoint, initial: list[SavedModel | None]) -> SourceFiles:
-    if resume.snapshot:
-        return SourceFiles.read(resume.snapshot.folder)
-    return initial[0].source_files if initial[0] else SourceFiles()
-
-
-def _layers_of(teacher: SavedModel, listed: str) -> SavedModel:
-    """The teacher with only these layers, in this order."""
-    if not teacher.config.unpadded:
-        raise unsupported("init_teacher_layers", teacher.config)
-    depth, words = teacher.config.num_hidden_layers, [word.strip() for word in listed.split(",")]
-    if not set(words) <= set(map(str, range(depth))):
-        raise InputError(f"--init_teacher_layers {listed} must list layers from 0 to {depth - 1}")
-    shallow = dataclasses.replace(teacher.config, num_hidden_layers=len(words))
-    weights = {}
-    for name, blank in build_meta_model(shallow).state_dict().items():
-        source = re.sub(r"(?<=^layers\.)\d+", lambda layer: words[int(layer[0])], name)
-        if source in teacher.weights:
-            weights[name] = teacher.weights[source]
-        elif source != name:  # The modern encoder's layer 0 has no norm before its attention.
-            weights[name] = torch.full(blank.shape, float(name.endswith("weight")))
-    origin = f"layers {listed} of {teacher.origin}"
-    return dataclasses.replace(teacher, origin=origin, config=shallow, weights=weights)
-
-
 def _vocabulary(
-    config: TrainConfig, initial: SavedModel | None, resume: ResumePoint, notes: list[str]
+    config: TrainConfig,
+    initial: SavedModel | None,
+    resume: ResumePoint,
+    teacher: TeacherSpec | None,
 ) -> Vocabulary | None:
-    own = training_vocabulary(config.data)
-    flag = "--tokenizer" if config.data.tokenizer else config.data.vocab_file and "--vocab_file"
-    beside = sources_vocabulary(config.data.sources) if flag else None
-    if own and beside and not own.extends(beside):
-        notes.append(f"{flag} is used, though the vocabulary in {config.data.input_file} differs")
+    data, own = config.data, training_vocabulary(config.data)
     inherited, origin = (initial.vocabulary, initial.origin) if initial else (None, "")
     if resume.snapshot:
         inherited, origin = find_vocabulary(resume.snapshot.folder), str(resume.snapshot.folder)
-    check_same_vocabulary(own, config.data.input_file, inherited, origin)
-    if own and inherited and len(own) < len(inherited):  # The model's has added tokens.
-        return own if initial and len(inherited) > initial.config.vocab_size else inherited
-    return own or inherited
+    if own and (data.tokenizer or data.vocab_file):
+        flag = "--tokenizer" if data.tokenizer else "--vocab_file"
+        check_given_vocabulary(flag, own, inherited, origin)
+        if resume.snapshot is None or resume.begins_phase:
+            check_given_vocabulary(flag, own, sources_vocabulary(data.sources), data.input_file)
+        if teacher:
+            check_given_vocabulary(flag, own, teacher.vocabulary, f"the teacher {teacher.origin}")
+    check_same_vocabulary(own, data.input_file, inherited, origin)
+    if own and inherited and initial and len(inherited) > initial.config.vocab_size:
+        return own  # Tokens were added to the model's tokenizer, but not to its embeddings.
+    return inherited or own
 
 
 def _configs(

@@ -124,7 +124,7 @@ def _build_run_spec(
     teacher = None
     if config.teacher.enabled:
         teacher = share(lambda _: choose_teacher(config, resume, device), [None])[0]
-    models = TeamModels.choose(config, resume, teacher, notes, pairs=not shards[0].holds_tokens)
+    models = TeamModels.choose(config, resume, teacher, notes, not shards[0].holds_tokens, share)
     vocabulary, teachers = models.vocabulary, [teacher.config] if teacher else []
     limits = limits_of(*models.configs, *teachers, vocabulary=vocabulary)
     config, data = open_data(config, splits, limits, teacher, share, notes)

@@ -10,7 +10,7 @@ from torch.distributed import DeviceMesh, ProcessGroup
 
 from codistill.checkpoint.loading import SavedModel
 from codistill.checkpoint.resume import ResumePoint
-from codistill.compat.loading import LegacyHints
+from codistill.compat.loading import LegacyHints, refuse_config_file
 from codistill.config import TrainConfig
 from codistill.data.shards import training_vocabulary
 from codistill.distributed.watchdog import Watchdog
@@ -18,7 +18,7 @@ from codistill.losses import Divergence
 from codistill.models.build import allocate
 from codistill.models.config import BertConfig
 from codistill.optim.precision import choose_precision
-from codistill.teacher.cache import Cache
+from codistill.teacher.cache import Cache, cached_fingerprint
 from codistill.teacher.pipeline import TeacherRank, receive
 from codistill.teacher.source import Decoder, Outputs, Teacher, resized_decoder
 from codistill.teacher.spec import TeacherSpec
@@ -56,22 +56,28 @@ def hidden_weight(config: TrainConfig, has_head: bool) -> float:
 
 def choose_teacher(config: TrainConfig, resume: ResumePoint, device: torch.device) -> TeacherSpec:
     asked, spec = config.teacher, None
-    cache = Cache.open(asked.cache) if asked.cache else None
     if asked.model:
-        earlier = cache.fingerprint if cache else _earlier_fingerprint(config, resume)
+        earlier = cached_fingerprint(asked.cache) or _earlier_fingerprint(config, resume)
         saved = _hints(config).open(asked.model, prefer=has_fingerprint(earlier))
+        if asked.config_file:
+            refuse_config_file("--teacher_config_file", saved)
         spec, shards = describe_teacher(saved), config.parallel.layer_shards
+        if saved.task_head:
+            spec = dataclasses.replace(spec, task_head=str(saved.task_head))
+        elif (modules := saved.source_files.learnt_modules) and not asked.init_teacher_layers:
+            spec = dataclasses.replace(spec, task_head=f"a model that ends in {modules[-1]}")
         if asked.ranks > shards * (depth := saved.config.num_hidden_layers):
             each = f" can use, at {shards} ranks to a stage" * (shards > 1)
             raise InputError(
                 f"--teacher_ranks {asked.ranks} is more than the teacher's {depth} layers{each}"
             )
-    if cache:
+    if asked.cache:
         if spec and not spec.heads:
             raise InputError(
                 f"--teacher_cache holds only masked tokens, but {spec.origin} has no masked-LM "
                 "head and teaches at all tokens; leave the flag out"
             )
+        cache = Cache.open(asked.cache)
         cache.check_gives(teacher_divergence(config), asked.hidden_weight, config.data)
         spec = dataclasses.replace(spec or TeacherSpec.of_cache(cache), cache=cache)
         if spec.fingerprint != cache.fingerprint:
@@ -94,7 +100,8 @@ def describe_teacher(saved: SavedModel) -> TeacherSpec:
         weights = iter(sorted(model.state_dict().items()))
     digest = fingerprint(saved.config, ((name, weight.float()) for name, weight in weights))
     spec = TeacherSpec(saved.origin, saved.config, model.heads, saved.vocabulary, digest)
-    return dataclasses.replace(spec, team=saved.pick and saved.pick.team, description=str(saved))
+    team = saved.pick.team if saved.pick else None
+    return dataclasses.replace(spec, team=team, description=str(saved))
 
 
 def has_fingerprint(digest: str | None) -> Callable[[SavedModel], bool] | None:

@@ -25,6 +25,10 @@ def warn_once(message: str) -> None:
     logger.warning(message)
 
 
+def no_effect(flag: str, reason: str) -> None:
+    logger.warning(f"--{flag}: no effect, since {reason}")
+
+
 def explain(error: BaseException, memory_remedy: str = MEMORY_REMEDY) -> str | None:
     """One line for a fault of the input or of the machine. None means that it is a bug of ours."""
     text = str(error)

@@ -161,7 +161,7 @@ def test_a_sentence_model_keeps_its_modules_across_resumes(train, run, tmp_path,
     for name, text in MODULES.items():
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(text)
-    options = continuing(source) | {"num_steps_per_checkpoint": 1}
+    options = continuing(source) | {"num_steps_per_checkpoint": 1, "new_head": True}
     train(1, steps_this_run=1, **options).succeeds()
     shutil.rmtree(source)
     train(1, **options).succeeds()

@@ -112,7 +112,7 @@ def test_byte_level_bpe_splits_words_as_transformers_does(finetune, tmp_path, na
 def test_a_result_can_be_fine_tuned_on_another_task(finetune, assets, tmp_path, family):
     model = families.save(families.network(family), tmp_path / "model", assets / "phase1")
     finetune(model, write_task(tmp_path, "classes"), "first")
-    finetune(tmp_path / "first", files := write_task(tmp_path, "scores"))
+    finetune(tmp_path / "first", files := write_task(tmp_path, "scores"), new_head=True)
     assert_transformers_agrees(tmp_path / "out", files)
 
 

@@ -93,7 +93,7 @@ def test_odd_weights_are_reported_and_bad_files_refused(
     held = {name: w for name, w in held.items() if "seq_relationship" not in name}
     torch.save({"model": held | {"qa_outputs.bias": torch.zeros(2)}}, path)
     text = printed(*command)
-    assert "lacks nsp.weight, nsp.bias" in text and "not used: qa_outputs.bias" in text
+    assert "lacks nsp.weight, nsp.bias" in text and "as they are: qa_outputs.bias" in text
     assert "give its JSON as --config_file" in refused("export", path, "--output_dir", tmp_path)
     assert "does not fit the config" in refused(*command, f"--config_file={assets / 'deep.json'}")
     path.write_bytes(path.read_bytes()[:3000])
