@@ -73,7 +73,7 @@ def main() -> None:
         vocabulary, rounds = Vocabulary.read(shards / "vocab.txt"), range(options.rounds)
         files = find_text_files([options.text], exclude=shards)
         documents = (each for file in files for each in read_documents(file, "auto", "text"))
-        sentences = [s for text, layout in documents for s in sentences_of("\n".join(text), layout)]
+        sentences = [s for text, how, _ in documents for s in sentences_of("\n".join(text), how)]
         for copies in (1, 5):
             flags = f"--vocab_file={shards / 'vocab.txt'}", f"--dupe_factor={copies}"
             ratios = [

@@ -16,7 +16,7 @@ def splits(files: list[Path]) -> dict[str, list[list[str]]]:
     passages = []
     for path in files:
         documents = read_documents(path, "auto", "text")
-        sentences = (s for text, layout in documents for s in sentences_of("\n".join(text), layout))
+        sentences = (s for text, how, _ in documents for s in sentences_of("\n".join(text), how))
         while passage := list(islice(sentences, SENTENCES_IN_A_PASSAGE)):
             passages.append(passage)
     random.Random(0).shuffle(passages)

@@ -1,22 +1,29 @@
 """Turn text into a tokenizer, training shards and a held-out shard.
 
-For example, with a published model's tokenizer, or with a new one:
+For example, with a new tokenizer that suits the text, or with a published model's:
 
+  codistill prepare my_corpus --output_dir shards
   codistill prepare my_corpus --output_dir shards --tokenizer FacebookAI/roberta-base
-  codistill prepare my_corpus --output_dir shards --tokenizer_type bpe --vocab_size 32768
 """
 
 from collections.abc import Sequence
 
 from codistill.cli.recipes import open_recipes
 from codistill.data.prepare_config import PrepareConfig as Config
+from codistill.utils.errors import logger
 from codistill.utils.flags import read_flags, resolve
 
 
 def run(argv: Sequence[str]) -> None:
     typed = read_flags(Config, argv, "prepare", __doc__)
-    recipes = [recipe.layer(Config, "prepare") for recipe in open_recipes(typed)]
-    config = resolve(Config, [*recipes, typed], "prepare")
+    recipes = open_recipes(typed)
+    for recipe in recipes:
+        if not recipe.tables.get("prepare"):
+            logger.warning(
+                f"--recipe {recipe.path.name}: no effect, since it has no [prepare] table"
+            )
+    layers = [recipe.layer(Config, "prepare") for recipe in recipes]
+    config = resolve(Config, [*layers, typed], "prepare")
     from codistill.data.prepare import prepare
 
     print(f"{config.output_dir}: {prepare(config)}")

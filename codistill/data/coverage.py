@@ -5,16 +5,33 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tokenizers import normalizers, pre_tokenizers
+
 from codistill.data.vocabulary import Vocabulary
 from codistill.utils.errors import logger
 
 _NOTEWORTHY_SHARE = 0.01
+_LONGEST_WORD = 100
+"""WordPiece reads a longer one as the unknown token."""
 
 
 class Unknown(NamedTuple):
     tokens: float
     characters: float
     """One unknown token may stand for a whole unspaced sentence, so this share tells more."""
+
+
+def needs_accents(texts: Sequence[str]) -> bool:
+    """Whether accents, vowel signs or voicing marks are so common that words depend on them."""
+    return _stripped_share(normalizers.BertNormalizer(), _letters(texts)) > _NOTEWORTHY_SHARE
+
+
+def lacks_spaces(texts: Sequence[str]) -> bool:
+    """Whether WordPiece would lose much of the text, in runs that are too long to be words."""
+    normalize = normalizers.BertNormalizer(lowercase=False).normalize_str
+    split = pre_tokenizers.BertPreTokenizer().pre_tokenize_str
+    sizes = [len(word) for text in texts for word, _ in split(normalize(text))]
+    return sum(size for size in sizes if size > _LONGEST_WORD) > _NOTEWORTHY_SHARE * sum(sizes)
 
 
 def check_coverage(vocabulary: Vocabulary, texts: Sequence[str]) -> Unknown:
@@ -27,7 +44,7 @@ def check_coverage(vocabulary: Vocabulary, texts: Sequence[str]) -> Unknown:
         for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
         if token == unk
     ]
-    letters = Counter(character for text in texts for character in "".join(text.split()))
+    letters = _letters(texts)
     total = max(1, letters.total())
     unknown = Unknown(len(spans) / max(1, sum(map(len, encodings))), sum(spans) / total)
     if unknown.characters > _NOTEWORTHY_SHARE:
@@ -36,15 +53,23 @@ def check_coverage(vocabulary: Vocabulary, texts: Sequence[str]) -> Unknown:
             ", since the tokenizer lacks its characters or takes a long run without spaces for "
             "one word; a tokenizer from --tokenizer_type bpe keeps all text"
         )
-    if normalizer := tokenizer.normalizer:
-        stripped = [c for c in letters if _marks(normalizer.normalize_str(c)) < _marks(c)]
-        if (share := sum(letters[c] for c in stripped) / total) > _NOTEWORTHY_SHARE:
-            logger.warning(
-                f"the tokenizer strips accents, vowel signs or voicing marks from {share:.0%} of "
-                "the characters, so different words may merge; one that is trained with "
-                "--no_do_lower_case or --tokenizer_type bpe keeps them"
-            )
+    normalizer = tokenizer.normalizer
+    if normalizer and (share := _stripped_share(normalizer, letters)) > _NOTEWORTHY_SHARE:
+        logger.warning(
+            f"the tokenizer strips accents, vowel signs or voicing marks from {share:.0%} of the "
+            "characters, so different words may merge; one that is trained without "
+            "--do_lower_case keeps them"
+        )
     return unknown
+
+
+def _letters(texts: Sequence[str]) -> Counter[str]:
+    return Counter(character for text in texts for character in "".join(text.split()))
+
+
+def _stripped_share(normalizer: normalizers.Normalizer, letters: Counter[str]) -> float:
+    stripped = [c for c in letters if _marks(normalizer.normalize_str(c)) < _marks(c)]
+    return sum(letters[c] for c in stripped) / max(1, letters.total())
 
 
 def _marks(text: str) -> int:

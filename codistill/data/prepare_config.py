@@ -1,16 +1,20 @@
 """The options for making shards."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from codistill.utils.errors import InputError
-from codistill.utils.options import SEED_LIMITS, option
+from codistill.utils.errors import InputError, logger
+from codistill.utils.layers import DEFAULT, Origin
+from codistill.utils.options import SEED_LIMITS, Condition, option
 from codistill.utils.urls import Location
 
 LayoutName = Literal["auto", "wrapped", "sentences", "paragraphs"]
 EncodingErrors = Literal["strict", "replace"]
+
+PAIR_OPTIONS = ("dupe_factor", "short_seq_prob", "max_predictions_per_seq")
 
 TOKENIZER_HELP = "a Hugging Face name, a folder or a tokenizer.json"
 TEXT_KEY_HELP = "the column or field that holds the text"
@@ -33,19 +37,24 @@ class PrepareConfig:
         least=32,
         most=1 << 22,
     )
-    tokenizer_type: Literal["wordpiece", "bpe"] = option("the kind to train", "wordpiece")
+    tokenizer_type: Literal["wordpiece", "bpe"] | None = option(
+        "the kind to train (default: wordpiece, or bpe for text with long runs without spaces)",
+        None,
+    )
     tokenizer: str | None = option(f"train none, but use {TOKENIZER_HELP}", None)
     vocab_file: Path | None = option(
-        "train none, but use this vocab.txt, unless --tokenizer is given", None
+        "train none, but use this vocab.txt",
+        None,
+        when=Condition(lambda o: not o.tokenizer, "without --tokenizer"),
     )
     shard_format: Literal["pairs", "tokens"] | None = option(
         "masked sentence pairs, or plain tokens for a model with no next-sentence head "
-        "(default: pairs for WordPiece, and otherwise tokens)",
+        "(default: pairs for a WordPiece tokenizer that you give or size, and otherwise tokens)",
         None,
     )
     do_lower_case: bool | None = option(
-        "lower-case the text, and for WordPiece strip its accents (default: for a new WordPiece "
-        "vocabulary, or as the tokenizer was made)",
+        "lower-case the text, and for WordPiece strip its accents (default: as the tokenizer was "
+        "made; a new WordPiece one is lower-cased, and keeps accents if they are common)",
         None,
     )
     max_seq_length: int = option("tokens in a row", 128, least=5, most=1 << 15)
@@ -65,11 +74,19 @@ class PrepareConfig:
     encoding_errors: EncodingErrors = option(ENCODING_ERRORS_HELP, "strict")
     seed: int = option("the same seed gives the same output", 42, **SEED_LIMITS)
     num_workers: int | None = option(
-        "processes (default: one for each core)", None, least=1, most=1 << 10
+        "processes or threads (default: one for each core)", None, least=1, most=1 << 10
     )
+    origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)
+    """Who chose each value that is not a default."""
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
+
+    def note_unused(self, reason: str, *names: str) -> None:
+        """Name any of these options that the user has set."""
+        given = [self.origins[n].refer(n) for n in names if self.origins.get(n, DEFAULT).by_user]
+        if given:
+            logger.warning(f"{', '.join(given)}: no effect, since {reason}")
 
     @property
     def predictions_per_seq(self) -> int:

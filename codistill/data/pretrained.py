@@ -100,7 +100,7 @@ class PretrainedTokenizer(Vocabulary):
         return cls(tuple(tokens), lowers, definition=tokenizer.to_str(), settings=settings)
 
     @classmethod
-    def train(cls, sentences: Callable[[], Iterable[str]], size: int, lowercase: bool) -> Self:
+    def train_bpe(cls, sentences: Callable[[], Iterable[str]], size: int, lowercase: bool) -> Self:
         """Byte-level BPE. Ties break by id, so the same text always gives the same tokenizer."""
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         if size < (least := len(alphabet) + len(SPECIAL_TOKENS)):

@@ -38,7 +38,7 @@ def excerpts(documents: Iterable[Document]) -> Iterator[Excerpt]:
     longest_whole = total // 10
     # It is a power of two, so that a little more text or white space seldom changes it.
     short_passage = min(max(2 ** total.bit_length() // 64, _SHORTEST_PASSAGE), PASSAGE_CHARACTERS)
-    for number, (paragraphs, layout) in enumerate(documents):
+    for number, (paragraphs, layout, _) in enumerate(documents):
         start = _take(paragraphs, longest_whole)
         if sum(map(len, start)) > longest_whole:
             for text in _passages(chain(start, paragraphs), short_passage):
@@ -92,9 +92,9 @@ def _take(paragraphs: Iterator[str], characters: int) -> list[str]:
 def _measured(documents: Iterator[Document], most: int) -> tuple[Iterator[Document], int]:
     """The same documents, and how many characters they have, counting no further than `most`."""
     seen, total = [], 0
-    for paragraphs, layout in documents:
-        start = _take(paragraphs, most - total)
-        seen.append(Document(chain(start, paragraphs), layout))
+    for document in documents:
+        start = _take(document.paragraphs, most - total)
+        seen.append(document._replace(paragraphs=chain(start, document.paragraphs)))
         if (total := total + sum(map(len, start))) > most:
             break
     return chain(seen, documents), min(total, most)

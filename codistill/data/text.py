@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 
 from codistill.data.foreign import trainer_format
 from codistill.data.prepare_config import LayoutName
-from codistill.data.records import TABLE_SUFFIXES, binary_format, find_format, read_texts
+from codistill.data.records import TABLE_SUFFIXES, Format, binary_format, find_format, read_texts
 from codistill.data.sentences import ends_sentence, split_sentences
 from codistill.utils.errors import InputError, abridged, logger
 from codistill.utils.files import (
@@ -40,6 +40,8 @@ class Document(NamedTuple):
     """They must be read before the next document is. A record is a single one."""
     layout: LayoutName
     """What a line of them is."""
+    format: Format | None = None
+    """That of its file, unless that is plain text."""
 
 
 def find_text_files(
@@ -156,7 +158,7 @@ def read_documents(
                 # JSON can hold half of a surrogate pair, which no tokenizer takes.
                 text = text if text.isascii() else text.encode(errors="ignore").decode()
                 if text and not text.isspace():
-                    yield Document(iter([text]), layout)
+                    yield Document(iter([text]), layout, found)
             return
         lines = file.lines()
         sample = _sample(lines)

@@ -61,9 +61,17 @@ class Vocabulary:
         return cls(tuple(tokens), lowercase, settings.get("strip_accents"), chinese)
 
     @classmethod
-    def train(cls, sentences: Callable[[], Iterable[str]], size: int, lowercase: bool) -> Self:
+    def train(
+        cls,
+        sentences: Callable[[], Iterable[str]],
+        size: int,
+        lowercase: bool,
+        strip_accents: bool | None = None,
+    ) -> Self:
         """Learn at most `size` pieces. The same sentences always give the same vocabulary."""
-        tokenizer = _pipeline(models.WordPiece(unk_token="[UNK]"), lowercase)
+        tokenizer = _pipeline(
+            models.WordPiece(unk_token="[UNK]"), lowercase, strip_accents=strip_accents
+        )
         alphabet, continuations = _alphabet(sentences(), tokenizer, size * 2 // 3)
         # The trainer breaks ties by id, and numbers the one-letter pieces in hash order.
         # Listing them as special tokens numbers them here instead.
@@ -76,7 +84,7 @@ class Vocabulary:
         )
         tokenizer.train_from_iterator(sentences(), trainer)
         ids = tokenizer.get_vocab()
-        return cls(tuple(sorted(ids, key=ids.__getitem__)), lowercase)
+        return cls(tuple(sorted(ids, key=ids.__getitem__)), lowercase, strip_accents)
 
     def __len__(self) -> int:
         return len(self.tokens)

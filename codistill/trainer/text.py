@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -62,7 +63,7 @@ def _shards(
 ) -> Path:
     """The folder that holds this text in this vocabulary, or in a new one."""
     data, run = config.data, config.checkpoint.output_dir
-    files = find_text_files(paths, exclude=run)
+    files = find_text_files(paths, exclude=run, encoding=data.encoding)
     text = _digest([*map(_contents, files), data.text_key, data.encoding, data.encoding_errors])
     made = {marker.parent: marker.read_text() for marker in run.glob(f"{_SHARDS}/*/*/{_WHOLE}")}
     if vocabulary:
@@ -85,16 +86,20 @@ def _shards(
         text_key=data.text_key,
         encoding=data.encoding,
         encoding_errors=data.encoding_errors,
+        origins={name: config.origin(name) for name in ("text_key", "encoding", "encoding_errors")},
     )
     most = len(vocabulary) if vocabulary else _most_tokens(config)
-    if not holds(folder, f"corpus_training_0{SUFFIX}"):  # A job may have died just after this.
-        print(f"{folder}: {prepare(how, vocabulary, files, most)}", flush=True)
     # Shards with no digest may hold other text out, so a run that began on them must keep them.
     for older in (each for each in made if vocabulary and not made[each]):
-        if _token_counts(older) == _token_counts(folder):
+        with tempfile.TemporaryDirectory() as scratch:  # Holding text out may drop some lines.
+            prepare(replace(how, output_dir=Path(scratch), test_fraction=0), vocabulary, files)
+            same = _token_counts(older) == _token_counts(Path(scratch))
+        if same:
             if root == run:
                 write_text(older / _WHOLE, text)
             return older
+    if not holds(folder, f"corpus_training_0{SUFFIX}"):  # A job may have died just after this.
+        print(f"{folder}: {prepare(how, vocabulary, files, most)}", flush=True)
     write_text(folder / _WHOLE, text)
     return folder
 

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import h5py
 import numpy as np
+import pyarrow.parquet
 import pytest
 import transformers
 from conftest import documents, prepare, write_documents
@@ -159,6 +160,57 @@ def test_the_default_vocabulary_holds_a_large_alphabet(tmp_path):
     text.write_text("\n".join("".join(rng.choices(letters, k=30)) for _ in range(1000)), "utf-8")
     out = prepare(text, output_dir=tmp_path / "out", shard_format="tokens")
     assert set(letters) <= set(open_vocabulary(out).tokens)
+
+
+@pytest.mark.parametrize(
+    ("options", "suffix"),
+    [
+        ({}, ".tok"),
+        ({"max_seq_length": 32}, ".tok"),
+        ({"dupe_factor": 1}, ".hdf5"),
+        ({"vocab_size": 99}, ".hdf5"),
+        ({"vocab_size": 300, "tokenizer_type": "bpe"}, ".tok"),
+    ],
+)
+def test_the_default_format_is_kept_for_more_text(tmp_path, assets, capsys, options, suffix):
+    first = prepare(assets / "text.txt", output_dir=tmp_path / "first", **options)
+    second = prepare(assets / "text.txt", output_dir=tmp_path / "second", tokenizer=first)
+    assert {path.suffix for out in (first, second) for path in out.glob("corpus*")} == {suffix}
+    assert "no effect" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "reason"),
+    [
+        ("a.txt", {"dupe_factor": 5}, "token shards"),
+        ("a.txt", {"short_seq_prob": 0}, "token shards"),
+        ("a.txt", {"max_predictions_per_seq": 3}, "token shards"),
+        ("a.txt", {"vocab_size": 64}, "--tokenizer gives the tokenizer, with 101 tokens"),
+        ("a.txt", {"tokenizer_type": "bpe"}, "--tokenizer gives the tokenizer"),
+        ("a.txt", {"vocab_file": "other.txt"}, "only without --tokenizer"),
+        ("a.txt", {"text_key": "body"}, "plain text"),
+        ("a.txt", {"recipe": "fast"}, "no [prepare] table"),
+        ("a.jsonl", {"text_layout": "wrapped"}, "a record's lines"),
+        ("a.parquet", {"encoding": "cp1251"}, "always UTF-8"),
+        ("a.parquet", {"encoding_errors": "replace"}, "always UTF-8"),
+        ("a.jsonl", {"text_key": "TEXT", "encoding": "ascii"}, None),
+        ("a.txt", {"recipe": "distil", "text_layout": "wrapped", "num_workers": 1}, None),
+    ],
+)
+def test_a_flag_with_no_effect_is_named(
+    tmp_path, assets, capsys, monkeypatch, name, options, reason
+):
+    monkeypatch.setenv("RAYON_NUM_THREADS", "1")
+    records = [{"text": " ".join(document)} for document in documents(20)]
+    write_documents(tmp_path / "a.txt", documents(20))
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
+    how = {"tokenizer": assets / "phase1", "shard_format": "tokens"}
+    capsys.readouterr()
+    prepare(tmp_path / name, output_dir=tmp_path / "out", **how, **options)
+    notices = [line for line in capsys.readouterr().err.splitlines() if "no effect" in line]
+    assert len(notices) == bool(reason)
+    assert all(f"--{next(iter(options))}" in line and reason in line for line in notices)
 
 
 def test_repeated_text_is_not_held_out(tmp_path):

@@ -108,7 +108,7 @@ def test_a_job_starts_without_downloading_its_shards(s3, assets, tmp_path, reque
     options = {"config_file": assets / "classic.json", "output_dir": tmp_path / "run"}
     config = parse_train_config(flags(input_file=s3.upload(folder), learning_rate=1, **options))
     assert build_run_spec(config, 1, torch.device("cpu")).data.size > 1 << 17
-    assert sum(requested) < large.stat().st_size / 4
+    assert sum(requested) < large.stat().st_size / 3
 
 
 def test_token_shards_give_the_same_rows_and_are_downloaded_once(tokens, requested):

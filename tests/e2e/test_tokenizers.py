@@ -215,13 +215,19 @@ def test_tokenizers_that_cannot_serve(records, refused, tmp_path):
         ("かきとがきはちがう。パンとバンもちがう。", "strips accents, vowel signs"),
     ],
 )
-def test_lost_text_gets_a_notice_and_bpe_keeps_it(sentence, notice, tmp_path, capsys):
+def test_lost_text_gets_a_notice_and_bpe_and_the_default_keep_it(
+    sentence, notice, tmp_path, capsys
+):
     text = write_documents(tmp_path / "text.txt", [[sentence, f"{sentence} {n}"] for n in range(9)])
-    prepare(text, output_dir=tmp_path / "wordpiece", vocab_size=100)
+    prepare(text, output_dir=tmp_path / "wordpiece", vocab_size=100, do_lower_case=True)
     said = capsys.readouterr()
     assert notice in said.err and "of the tokens are unknown" in said.out
     prepare(text, output_dir=tmp_path / "bpe", vocab_size=270, tokenizer_type="bpe")
     assert notice not in capsys.readouterr().err
+    vocabulary = find_vocabulary(prepare(text, output_dir=tmp_path / "default"))
+    assert notice not in capsys.readouterr().err
+    ids = vocabulary.text_tokenizer().encode(sentence).ids
+    assert vocabulary.decode(ids).replace(" ", "") == sentence.replace(" ", "")
 
 
 def test_one_capital_word_does_not_make_a_vocabulary_cased(assets, tmp_path, caplog):

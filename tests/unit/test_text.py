@@ -24,11 +24,11 @@ def read(path, content, layout="auto", encoding=None, errors="strict"):
 
 
 def sentences_in(path, *how):
-    return [sentences_of("\n".join(text), layout) for text, layout in read_documents(path, *how)]
+    return [sentences_of("\n".join(text), layout) for text, layout, _ in read_documents(path, *how)]
 
 
 def paragraphs_in(path):
-    return [each for text, _ in read_documents(path, "auto", "text") for each in (*text, None)]
+    return [each for text, *_ in read_documents(path, "auto", "text") for each in (*text, None)]
 
 
 def paragraphs(document):
