@@ -23,6 +23,7 @@ from codistill.checkpoint.cleanup import discard, own_snapshots, surplus
 from codistill.checkpoint.snapshot import (
     MARKER,
     RUN_RECORD,
+    START_RECORD,
     Snapshot,
     snapshot_folder,
     snapshot_folders,
@@ -32,7 +33,13 @@ from codistill.checkpoint.stored import StoredRun
 from codistill.storage.local import remove_scratch, write_text
 from codistill.utils.errors import InputError, explain, logger
 
-GROWING_FILES = (RUN_RECORD, "metrics.*.jsonl", "trackers/*.json", "tensorboard/*/events.*")
+GROWING_FILES = (
+    RUN_RECORD,
+    START_RECORD,
+    "metrics.*.jsonl",
+    "trackers/*.json",
+    "tensorboard/*/events.*",
+)
 """What is uploaded again whenever it has changed."""
 _METRICS_SECONDS = 60.0
 _ROUND_SECONDS = 1.0  # Google Cloud Storage takes one write a second to each name.

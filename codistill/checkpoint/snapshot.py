@@ -25,11 +25,14 @@ from codistill.utils.options import build
 
 FORMAT_VERSION = 2
 RUN_RECORD = "run.json"
+START_RECORD = "exchange-start.json"
+"""How a team that is its own job began, by which it knows its `--exchange_dir`."""
 MARKER = "snapshot.json"
 UNFINISHED = ".unfinished"
 """In a folder that is being written or removed. It tells that from one that lost its marker."""
 RUN_FILES = (
     RUN_RECORD,
+    START_RECORD,
     "metrics.*.jsonl",
     MARKER,
     *(f"snapshots/step-*/{name}" for name in (MARKER, UNFINISHED, *VOCABULARY_FILES)),

@@ -30,6 +30,15 @@ def pack(about: Any, weights: np.ndarray) -> bytes:
     return save({"about": np.frombuffer(text, np.uint8), "weights": weights})
 
 
+def is_packed(head: bytes) -> bool:
+    """Whether a file that starts with these bytes is one of `pack`'s."""
+    try:
+        header = json.loads(head[8 : 8 + int.from_bytes(head[:8], "little")])
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(header, dict) and header.keys() == {"about", "weights"}
+
+
 def unpack(kind: type[Fields], content: bytes) -> tuple[Fields, np.ndarray, int]:
     """What `pack` was given, and the checksum of the weights."""
     try:

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from codistill.comm.formats import WeightFormat
-from codistill.comm.messages import HEADER_ROOM, UnusableError, pack, unpack
+from codistill.comm.messages import HEADER_ROOM, UnusableError, is_packed, pack, unpack
 from codistill.storage.store import Store
 from codistill.utils.background import BackgroundWorker, Notices
 from codistill.utils.urls import Location
@@ -54,15 +54,18 @@ class WeightStore:
         self._writer, self._reader = BackgroundWorker("publish"), BackgroundWorker("fetch")
         self._seen: dict[int, str] = {}
         self._arrived: dict[int, WeightMessage] = {}
-        self._notices = Notices()
+        self._notices, self._owns_name = Notices(), False
 
     def publish(self, weights: np.ndarray, weight_format: WeightFormat, step: int) -> None:
         write = partial(self._write, weights, weight_format, step)
-        self._writer.submit(partial(self._attempt, write, "cannot publish", _name(self.team)))
+        self._writer.submit(
+            partial(self._attempt, write, "cannot publish", weights_name(self.team))
+        )
 
     def withdraw(self) -> None:
-        remove = partial(self.bucket.remove, _name(self.team))
-        self._writer.submit(partial(self._attempt, remove, "cannot remove", _name(self.team)))
+        self._writer.submit(
+            partial(self._attempt, self._remove, "cannot remove", weights_name(self.team))
+        )
 
     def collect(self) -> dict[int, WeightMessage]:
         """What has been read since the last call. This also starts another look."""
@@ -81,18 +84,33 @@ class WeightStore:
 
     def _write(self, weights: np.ndarray, weight_format: WeightFormat, step: int) -> None:
         about = _About(self.team, step, self.expected[self.team].model, weight_format)
-        self.bucket.write(_name(self.team), pack(about, weights))
+        self._check_name()
+        self.bucket.write(weights_name(self.team), pack(about, weights))
+
+    def _remove(self) -> None:
+        self._check_name()
+        self.bucket.remove(weights_name(self.team))
+
+    def _check_name(self) -> None:
+        """A model of the user's may have the name of this team's file."""
+        if not self._owns_name:
+            with suppress(FileNotFoundError):
+                if not is_packed(self.bucket.read(weights_name(self.team), HEADER_ROOM)):
+                    raise UnusableError("it is a file that no team wrote")
+            self._owns_name = True
 
     def _look(self) -> None:
         versions = self.bucket.list()
         for team in self.expected.keys() - {self.team}:
-            if (version := versions.get(_name(team))) and version != self._seen.get(team):
-                self._attempt(partial(self._read, team, version), "ignoring", _name(team))
+            if (version := versions.get(weights_name(team))) and version != self._seen.get(team):
+                self._attempt(partial(self._read, team, version), "ignoring", weights_name(team))
 
     def _read(self, team: int, version: str) -> None:
         expected = self.expected[team]
         with suppress(FileNotFoundError):
-            content = self.bucket.read(_name(team), max(expected.sizes.values()) + HEADER_ROOM)
+            content = self.bucket.read(
+                weights_name(team), max(expected.sizes.values()) + HEADER_ROOM
+            )
             self._seen[team] = version
             about, weights, checksum = unpack(_About, content)
             if about.team != team:
@@ -104,5 +122,5 @@ class WeightStore:
             self._arrived[team] = WeightMessage(weights, about.weight_format, checksum)
 
 
-def _name(team: int) -> str:
+def weights_name(team: int) -> str:
     return f"team.{team}.safetensors"

@@ -15,7 +15,6 @@ from codistill.utils.background import BackgroundWorker, Notices
 FORMAT_VERSION = 1
 FIGURES = "step", "last_step", "mlm_loss", "eval_mlm_loss", "tokens_per_second", "round", "time"
 _SECONDS_APART = 10.0
-_MOST_BYTES = 1 << 12
 
 
 class StatusSink(MetricsSink):
@@ -46,14 +45,22 @@ class StatusSink(MetricsSink):
         self._worker.submit(partial(self._write, about | self._figures | {"time": time.time()}))
 
     def _write(self, status: dict[str, Any]) -> None:
-        name = f"teams/{self._team}.json"
-        with suppress(OSError):  # A bucket has no locks, so this is how a twin is found.
-            if self._written and _read(self._bucket, name).get("job", self._job) != self._job:
+        name = status_name(self._team)
+        with suppress(OSError):
+            before = self._bucket.read_json(name)
+            if before is not None and not {"format", "job"} <= before.keys():
+                foreign = f"{self._bucket.place(name)} is not a team's file, so it is left as it is"
+                return self._notices.update("foreign", foreign)
+            # A bucket has no locks, so this is how a twin is found.
+            if self._written and before and before["job"] != self._job:
                 twin = f"another job is team {self._team} in {self._bucket.root}"
                 self._notices.update("twin", f"{twin}; give each its own --team_index")
-        with suppress(OSError):
             self._bucket.write(name, json.dumps(status).encode())
             self._written = True
+
+
+def status_name(team: int) -> str:
+    return f"teams/{team}.json"
 
 
 def read_statuses(bucket: Store) -> dict[int, dict[str, float]]:
@@ -61,7 +68,8 @@ def read_statuses(bucket: Store) -> dict[int, dict[str, float]]:
     statuses = {}
     for name in bucket.list("teams"):
         if found := re.fullmatch(r"(\d{1,4})\.json", name):
-            status = _read(bucket, f"teams/{name}")
+            status = bucket.read_json(f"teams/{name}") or {}
+            status = status if status.get("format") == FORMAT_VERSION else {}
             numbers = ((key, status.get(key)) for key in (*FIGURES, "stopped"))
             statuses[int(found[1])] = {
                 key: value
@@ -69,11 +77,3 @@ def read_statuses(bucket: Store) -> dict[int, dict[str, float]]:
                 if isinstance(value, int | float) and abs(value) < 1e13
             }
     return dict(sorted(statuses.items()))
-
-
-def _read(bucket: Store, name: str) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        status = json.loads(bucket.read(name, _MOST_BYTES))
-        if isinstance(status, dict) and status.get("format") == FORMAT_VERSION:
-            return status
-    return {}

@@ -89,7 +89,7 @@ class Rounds:
             raise InputError(
                 f"--exchange_dir {place} holds another run, now at step {shared.record.step}, "
                 f"whose weights would replace this job's from step {step}; use a new "
-                "--exchange_dir to go on from this job, or a new --output_dir to join that run"
+                "--exchange_dir to go on from this job"
             )
         return shared
 

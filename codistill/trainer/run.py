@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from codistill.metrics.trackers import TrackerSink, unsent_rows
 from codistill.storage.copies import named_as
 from codistill.trainer.dataloader import build_teacher_dataloader
 from codistill.trainer.describe import describe
+from codistill.trainer.exchange import joining_exchange
 from codistill.trainer.final_model import check_export_place, export_once, exports, set_export_aside
 from codistill.trainer.loop import Trainer
 from codistill.trainer.memory import check_memory
@@ -99,7 +100,8 @@ def _train(config: TrainConfig) -> bool:
             steps = stack.enter_context(closing(build_teacher_dataloader(spec, context.device)))
             work: Callable[[], Any] = partial(teacher.serve, steps)
         else:
-            work = stack.enter_context(Trainer(spec, teams, context.device, watchdog)).train
+            with joining_exchange(spec) if first else nullcontext():
+                work = stack.enter_context(Trainer(spec, teams, context.device, watchdog)).train
         watchdog.begin_training(teams, start.step)
         barrier()
         end = work()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,7 +17,7 @@ from s3 import S3Server
 from safetensors.numpy import load
 
 from codistill.storage.store import Store
-from codistill.sync.ledger import Update
+from codistill.sync.ledger import Ledger, Update
 from codistill.utils.urls import location
 
 OUTER = {"diloco_steps": 6, "diloco_lr": 0.9, "diloco_momentum": 0.4, "diloco_deadline": 20}
@@ -225,6 +226,51 @@ def test_a_job_never_takes_the_weights_of_another_run(team, tmp_path, assets):
     team(3, **other).is_refused("cannot get the shared weights", "00000000.json cannot be used")
 
 
+@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "an earlier release's"])
+def test_a_new_run_is_kept_out_of_an_old_exchange(team, train, tmp_path, recorded):
+    ours, other = tmp_path / "model", tmp_path / "another"
+    for seed, model in enumerate((ours, other)):
+        train(output_dir=model, seed=seed, max_steps=1).succeeds()
+    options = {"init_checkpoint": ours, "max_steps": 20, "pause": 0, "diloco_deadline": 1}
+    team(0, steps_this_run=8, **options).succeeds()
+    for record in () if recorded else list(tmp_path.rglob("*start.json")):
+        record.unlink()
+    shutil.copytree(ours, copy := tmp_path / "copy")
+    shutil.rmtree(ours)
+    shutil.copytree(other, ours)
+    for index in (0, 1):
+        new = team(index, output_dir=tmp_path / f"new{index}", **options)
+        new.is_refused("holds another run", "began from other weights")
+
+    # The same weights under another name are the same run, whether or not its disk was lost.
+    joined = options | {"init_checkpoint": copy, "steps_this_run": 12}
+    team(0, output_dir=tmp_path / "back", **joined).succeeds()
+    team(1, seed=5, **joined).succeeds()
+    assert "resuming from" in team(0, **options).succeeds().output
+
+
+def test_a_team_that_begins_again_with_other_settings_is_refused(team, tmp_path, s3):
+    options = {"exchange_dir": s3.url(), "pause": 0}
+    team(0, output_dir=(url := s3.url()), steps_this_run=2, **options).succeeds()
+    team(0, learning_rate=0.5, **options).is_refused("its team 0 began with other settings")
+    # A run carries its record along when it moves.
+    moved = options | {"exchange_dir": tmp_path / "moved"}
+    team(0, output_dir=url, **moved).succeeds()
+    team(0, seed=1, **moved).is_refused("its team 0 began with other settings")
+
+
+def test_old_rounds_go_and_the_users_files_among_them_stay(tmp_path):
+    ledger = Ledger(store := Store(tmp_path), 1)
+    mine = ["updates/00000001/notes.txt", "updates/1/patch.diff", "weights/best.safetensors"]
+    for name in (*mine, *(f"weights/0000000{n}.run.safetensors" for n in (2, 4, 6))):
+        store.write(name, b"")
+    for number in (1, 2):
+        ledger.announce(number, 0)
+    ledger.remove_old("run")
+    assert all(map(store.exists, mine)) and ledger.checkpoints("run") == [6, 4]
+    assert not ledger.attendance(1)[0] and not store.exists("updates/00000002")
+
+
 def ignore_conditions(rank):
     Store.create = lambda self, name, content: self.write(name, content) or True
 
@@ -255,6 +301,6 @@ def test_a_twin_is_found_in_a_store_without_locks(team, s3):
     place = s3.url()
     first = team(0, exchange_dir=place, **ENDLESS)
     bucket = Store(location(place))
-    until(lambda: bucket.list("teams"))
+    until(lambda: bucket.exists("teams/0.json"))
     bucket.write("teams/0.json", json.dumps({"format": 1, "job": "another"}).encode())
     assert "another job is team 0" in stop(first)[0]

@@ -101,6 +101,27 @@ def test_a_peer_that_predicts_much_worse_teaches_nothing(team, tmp_path, s3):
     assert_identical(weights(tmp_path / "0"), weights(tmp_path / "alone"))
 
 
+def test_a_new_run_does_not_meet_an_old_runs_teams(team, tmp_path):
+    team(0, pause=0).succeeds()
+    published = (path := tmp_path / "exchange" / "team.0.safetensors").read_bytes()
+    team(0, output_dir=tmp_path / "new", seed=1).is_refused("holds another run")
+    (tmp_path / "exchange" / "teams" / "0.start.json").unlink()
+    team(0, output_dir=tmp_path / "new", seed=1).is_refused("this job did not write teams/0.json")
+    assert path.read_bytes() == published
+
+
+def test_a_run_that_moves_leaves_the_users_files_of_the_same_names(team, tmp_path):
+    team(0, steps_this_run=1, pause=0).succeeds()
+    (moved := tmp_path / "moved" / "teams").mkdir(parents=True)
+    (moved / "0.json").write_text('{"players": 11}')
+    save_file({"mine": np.ones(3)}, path := moved.with_name("team.0.safetensors"))
+    output = (
+        team(0, exchange_dir=moved.parent, burnin_steps=3, allow_changes="all").succeeds().output
+    )
+    assert "a file that no team wrote" in output and "is not a team's file" in output
+    assert "mine" in load_file(path) and "players" in (moved / "0.json").read_text()
+
+
 def make_reads_hang(rank):
     WeightStore._look = lambda *_: faults.hang()
 
