@@ -46,8 +46,8 @@ def check_folder(config: CheckpointConfig, settings: dict[str, Any]) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--output_dir {folder} is a file; name a folder")
     used = used_metrics(folder)
-    record = read_json(folder / RUN_RECORD) if (folder / RUN_RECORD).exists() else None
-    if record is None or not isinstance(record.get("settings"), dict):
+    record = read_json(folder / RUN_RECORD) if (folder / RUN_RECORD).exists() else {}
+    if not ({"format", "options"} <= record.keys() and isinstance(record.get("settings"), dict)):
         for path in (*used, *folder.glob(RUN_RECORD), *snapshot_folders(folder).values()):
             raise InputError(f"{path} belongs to another run; use a new --output_dir")
     elif used:

@@ -167,6 +167,13 @@ def test_a_folder_whose_name_is_not_utf8_resumes_and_exports(train, tmp_path, as
         Ranks(1, command, int, argv).succeeds()
 
 
+def test_a_new_run_leaves_another_programs_run_file(train, run):
+    run.mkdir()
+    (run / "run.json").write_text('{"settings": {"theme": "dark"}}')
+    train().is_refused("run.json belongs to another run")
+    assert "dark" in (run / "run.json").read_text()
+
+
 def test_compare_leaves_another_programs_file(refused, base_options, tmp_path):
     (tmp_path / "comparison.json").write_text('{"theirs": 1}')
     assert "is not what" in refused("compare", *flags(**base_options, output_dir=tmp_path))

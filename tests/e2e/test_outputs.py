@@ -1,17 +1,21 @@
 """The folders that commands make, on a disk and on a real S3 server, when jobs die or overlap."""
 
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
-from harness import Ranks, flags, until
+from harness import ROOT, Ranks, flags, until
 
+from codistill.checkpoint.loading import open_model
 from codistill.cli import main
 from codistill.storage import local, outputs
 from codistill.storage.claim import UPLOAD
+from codistill.storage.copies import download
 from codistill.storage.outputs import STAGING, holds, move_aside, output_folder
 from codistill.storage.store import Store, list_files
 from codistill.utils.errors import InputError
@@ -53,9 +57,8 @@ def write(place, files=FILES, **how):
             Store(folder).write(name, content)
 
 
-def dies_before(rank, name, cache, function, *arguments):
+def die_before(name, rank):
     """Die just as the file `name` is to move into place."""
-    os.environ["CODISTILL_CACHE"] = str(cache)
 
     def dying(usual):
         def rename(*arguments):
@@ -66,6 +69,11 @@ def dies_before(rank, name, cache, function, *arguments):
         return rename
 
     Path.rename, Store.rename = dying(Path.rename), dying(Store.rename)
+
+
+def dies_before(rank, name, cache, function, *arguments):
+    os.environ["CODISTILL_CACHE"] = str(cache)
+    die_before(name, rank)
     function(*arguments)
 
 
@@ -125,6 +133,28 @@ def test_a_killed_prepare_is_no_input_and_running_it_again_clears_up(place, cach
     main(argv)
     assert "vocab.txt" in contents(place) and not contents(cache / "uploads")
     assert not [name for name in contents(place) if name.startswith(".")]
+
+
+def test_a_killed_export_of_a_run_on_text_is_finished_by_the_same_command(train, run, assets):
+    options = {"input_file": None, "text": assets / "text.txt", "max_steps": 2}
+    options |= {"vocab_file": assets / "phase1" / "vocab.txt"}
+    hook = partial(die_before, "model/model.safetensors")
+    train(hook=hook, **options).is_killed()
+    assert os.listdir(run / "model") and not (run / "model" / "model.safetensors").exists()
+    train(**options).succeeds()
+    assert open_model(str(run / "model")).vocabulary and not any(run.glob("model/.*"))
+
+
+def test_a_download_that_is_cut_short_is_fetched_again(url):
+    write(url, {"config.json": b"12345"})
+    os.truncate(download(url, ["*"]) / "config.json", 2)
+    assert (download(url, ["*"]) / "config.json").read_bytes() == b"12345"
+
+
+def test_only_the_storage_package_deletes():
+    deleting = re.compile(r"\.(unlink|rmtree|rmdir|removedirs|rm|rm_file)\(|\bos\.remove\(")
+    sources = [path for path in ROOT.glob("codistill/**/*.py") if path.parent.name != "storage"]
+    assert sources and not [path for path in sources if deleting.search(path.read_text())]
 
 
 def works_until(rank, gate, cache, place):

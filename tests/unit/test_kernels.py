@@ -1,6 +1,7 @@
 """The fused CPU kernels, against their equations in fp64."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import reference
@@ -245,3 +246,13 @@ def test_int8_does_not_hide_a_broken_row():
     x = torch.tensor([[1, 2], [torch.nan, 1], [1, torch.inf]])
     with int8.autocast():
         assert linear(x, torch.ones(1, 2)).isnan().flatten().tolist() == [False, True, True]
+
+
+def test_a_library_that_is_cut_short_is_built_again(tmp_path, monkeypatch):
+    assert kernels.library() is not None
+    built = Path(kernels.library()._name)
+    (damaged := tmp_path / "kernels" / built.name).parent.mkdir()
+    damaged.write_bytes(built.read_bytes()[:5000])
+    monkeypatch.setenv("CODISTILL_CACHE", str(tmp_path))
+    assert kernels.library.__wrapped__()._name == str(damaged)
+    assert damaged.stat().st_size == built.stat().st_size
