@@ -22,6 +22,7 @@ from codistill.storage.local import write_json
 from codistill.storage.store import Store
 from codistill.sync.ledger import Ledger
 from codistill.trainer.spec import RunSpec
+from codistill.trainer.start import initial_model
 from codistill.utils.errors import InputError
 
 FORMAT_VERSION = 1
@@ -65,7 +66,7 @@ def _start(spec: RunSpec) -> dict[str, Any]:
     if resume.snapshot:
         given = resume.snapshot.read(resume.sources[team], "model")
     else:
-        initial = spec.models.initial(spec.config, team)
+        initial = initial_model(spec.config, team, spec.teacher)
         given = initial.weights if initial else {}
     weights = _digest(given[name] for name in sorted(given)) if given else None
     settings = spec.settings | {"init_checkpoint": weights, "seed": resume.state.seed}

@@ -139,10 +139,6 @@ class TeamModels:
                         "and --init_checkpoint to take over the weights alone"
                     )
 
-    def initial(self, config: TrainConfig, team: int) -> SavedModel | None:
-        """The model that a new run is given to start from, if any."""
-        return _initial(config, team, self.teacher)
-
     def starting(
         self, config: TrainConfig, resume: ResumePoint, team: int, dims: ParallelDims | None = None
     ) -> Bert:
