@@ -49,7 +49,8 @@ def prepare(corpus: Path, work: Path, rows: int) -> None:
 def held_out_loss(work: Path, name: str, seed: int, flags: list[str]) -> float:
     output = work / "runs" / f"{name.replace(' ', '-')}.{seed}"
     data = f"--input_file={work / 'drawn_training.hdf5'}", f"--eval_dir={work / 'corpus'}"
-    common = "--recipe=distil", f"--vocab_file={work / 'corpus' / 'vocab.txt'}", "--num_workers=0"
+    recipes = "--recipe=distil", f"--recipe={Path(__file__).with_name('adamw.toml')}"
+    common = *recipes, f"--vocab_file={work / 'corpus' / 'vocab.txt'}", "--num_workers=0"
     run("codistill", "train", *common, *data, f"--output_dir={output}", f"--seed={seed}", *flags)
     return json.loads((output / "metrics.0.jsonl").read_text().splitlines()[-1])["eval_mlm_loss"]
 
@@ -65,8 +66,8 @@ def main() -> None:
     prepare(options.corpus, work, options.rows)
     students = {
         "distilled": [f"--teacher_cache={work / 'teacher-cache'}"],
-        "alone": [],
-        "alone with fresh masks": ["--dynamic_masking"],
+        "alone": ["--no_dynamic_masking"],
+        "alone with fresh masks": [],
     }
     with ThreadPoolExecutor(available_cores()) as pool:
         runs = {

@@ -6,7 +6,8 @@ from typing import Self
 from codistill.optim.config import ScheduleConfig
 
 _HIGHEST_RATE = 0.02
-_ADAM_SHARE = 0.5
+_ADAM_SHARE = 1 / 3
+"""At the full rate AdamW learns little more than word frequencies."""
 
 
 @dataclass(frozen=True)

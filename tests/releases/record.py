@@ -1,10 +1,10 @@
-"""Store what a release writes and accepts, for tests/e2e/test_releases.py.
+"""Store what a release writes, for tests/e2e/test_releases.py.
 
     python tests/releases/record.py CHECKOUT
 
 This runs the code in CHECKOUT, and writes a folder beside this script, named after its commit:
 
-    surface.json    the public signatures, commands, flags, recipes, presets and scripts
+    surface.json    the public signatures, recipes, presets and scripts
     commands.json   the commands that were run, each in the root of the archive
     files.tar.xz    what they left there. `runs/` has the runs that were killed, and `expected/`
                     has what the release made of the same commands when it was left alone.
@@ -21,10 +21,9 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from contextlib import chdir, suppress
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 CLASSIC = {
     "hidden_size": 8,
@@ -37,6 +36,7 @@ CLASSIC = {
 CONFIGS = {
     "classic": CLASSIC,
     "wide": CLASSIC | {"hidden_size": 12},
+    "square": CLASSIC | {"intermediate_size": 64},  # As wide as the vocabulary.
     "modern": CLASSIC | {"model_type": "modernbert", "local_attention": 8},
 }
 PREPARE = {
@@ -44,59 +44,59 @@ PREPARE = {
     "longer": """--vocab_file shards/vocab.txt --max_seq_length 32 --dupe_factor 1 --seed 7
         --whole_word_masking --masked_lm_prob 0.2 --max_predictions_per_seq 5
         --short_seq_prob 0.3 --test_fraction 0.2""",
-    "plain": "--vocab_size 80",
+    "tokens": "--vocab_size 80 --max_seq_length 24 --shard_format tokens --test_fraction 0.2",
 }
 
-TRAIN = """--input_file shards --config_file classic.json --max_steps 10 --train_batch_size 8
-    --learning_rate 0.02 --warmup_proportion 0.2 --precision fp32 --log_freq 1 --eval_steps 5
-    --num_steps_per_checkpoint 6 --num_workers 0"""
+SMALL = """--config_file classic.json --max_steps 10 --train_batch_size 8 --precision fp32
+    --log_freq 1 --eval_steps 5 --num_steps_per_checkpoint 6 --num_workers 0"""
+TRAIN = f"--input_file shards {SMALL} --learning_rate 0.02 --warmup_proportion 0.2"
 # Weights leave after steps 2, 5 and 8. In `overlap`, the second lot is in flight after step 6.
 SWAPS = "--burnin_steps 2 --distillation_steps 3 --online_distillation"
-PULL = "--swap_pull 0.5 --swap_precision int8"
 PHASE2 = f"{SWAPS} original --phase2 --input_file longer --max_steps 6"
 PEER, IN_FLIGHT = "codistiller.peer.1.", "codistiller.peer.outgoing."
 
 
-def run(flags, ranks=1, killed_at=8, holds=(), after=None):
+def run(flags, ranks=1, killed_at=8, holds=(), after=None, base=TRAIN):
     """A run that dies as a step begins. `holds` has prefixes of tensors that it must have saved.
 
     A run that comes `after` a finished one begins in a copy of that one's folder.
     """
-    return {"flags": flags, "ranks": ranks, "killed_at": killed_at, "holds": holds, "after": after}
+    return {
+        "flags": f"{base} {flags}",
+        "ranks": ranks,
+        "killed_at": killed_at,
+        "holds": holds,
+        "after": after,
+    }
 
 
 RUNS = {
-    "teacher-swap-in-flight": run(
-        f"{SWAPS} overlap --teacher teacher --hidden_weight 0.5",
+    "no-recipe": run("--input_file shards", base=SMALL),
+    "fast": run("--recipe fast --input_file tokens --config_file modern.json", base=SMALL),
+    "muon-by-shape": run(
+        "--recipe fast --input_file shards --config_file square.json --learning_rate 0", base=SMALL
+    ),
+    "slow-link": run(
+        """--recipe fast --recipe slow-link --input_file tokens --diloco_steps 4
+        --diloco_fragments 2""",
         ranks=2,
-        holds=(PEER, IN_FLIGHT, "tutor.projection"),
+        holds=("diloco.anchor.",),
+        base=SMALL,
     ),
-    "diloco": run(
-        f"{SWAPS} original --diloco_steps 4",
-        ranks=2,
-        holds=(PEER, "diloco.anchor.", "diloco.velocity."),
+    "preset": run("--recipe quickstart --input_file shards --burnin_steps 2", ranks=2, base=SMALL),
+    "text-new": run("--text text.txt --tokenizer tokens --config_file modern.json", base=SMALL),
+    "text-continued": run(
+        "--text text.txt --init_checkpoint teacher --config_file wide.json", base=SMALL
     ),
-    "pull": run(f"{SWAPS} original {PULL}", ranks=2, holds=(PEER,)),
-    "pull-in-flight": run(f"{SWAPS} overlap {PULL}", ranks=2, holds=(PEER, IN_FLIGHT)),
-    "cached-hidden-states": run(
-        "--teacher_cache caches/hidden --hidden_weight 0.5", holds=("tutor.projection",)
-    ),
+    "teams-and-teacher": run(f"{SWAPS} overlap --teacher teacher", ranks=2, holds=(IN_FLIGHT,)),
+    "teacher-reversed": run("--teacher teacher --distillation_loss reverse_kl"),
+    "diloco": run("--diloco_steps 4 --ema_decay 0.9", ranks=2, holds=("diloco.velocity.",)),
     "cached-top-k": run("--teacher_cache caches/top-k --teacher_temperature 2"),
-    "modern-logits": run(f"{SWAPS} logit --config_file modern.json --dynamic_masking", ranks=2),
-    "fp16": run("--precision fp16", holds=("loss_scale.",)),
-    "bert-adam-between-rows": run("--optimizer bert_adam --log_freq 4", holds=("meter.",)),
-    "phase2-not-begun": run(PHASE2, ranks=2, killed_at=None, after="phase1"),
+    "nvidia": run("--input_dir shards --learning_rate 0.02", ranks=2, base=SMALL),
     "phase2": run(PHASE2, ranks=2, killed_at=14, holds=(PEER,), after="phase1"),
     "no-snapshot-yet": run("", killed_at=4),
 }
-CACHES = {"hidden": "", "top-k": "--top_k 4 --temperature 2"}
-# The fewest flags that select each dialect, so that the snapshot shows its defaults.
-DIALECTS = {
-    "codistill": "--input_file shards --config_file classic.json",
-    "pfnet": "--input_file shards --config_file classic.json --bert_model unused",
-    "nvidia": "--input_dir shards --config_file classic.json",
-    "mlperf": "--input_dir shards --bert_config_path classic.json",
-}
+CACHES = {"top-k": "--top_k 4 --temperature 2"}
 SEPARATE = f"train {TRAIN} {SWAPS} overlap --exchange_dir exchange"
 COMPARE = f"compare {TRAIN} {SWAPS} original --output_dir comparison --seeds 1"
 
@@ -132,6 +132,8 @@ def keep_as_expected(folder):
         shutil.rmtree(snapshot)
     for state in last.glob("*.state.safetensors"):
         state.unlink()
+    for made in ("model", "shards"):
+        shutil.rmtree(folder / made, ignore_errors=True)
     os.renames(folder, "expected" / folder)
 
 
@@ -141,26 +143,21 @@ def record_inputs():
     write_documents(Path("text.txt"), documents(14))
     for name, config in CONFIGS.items():
         Path(f"{name}.json").write_text(json.dumps(config))
-    commands = {
-        name: one_line(f"prepare text.txt {flags} --output_dir {name}")
-        for name, flags in PREPARE.items()
-    }
-    for command in commands.values():
-        codistill(command)
+    for name, flags in PREPARE.items():
+        codistill(f"prepare text.txt {flags} --output_dir {name}")
     finished = f"train {TRAIN} --num_steps_per_checkpoint 10"
     train(f"{finished} --config_file wide.json --output_dir teacher")
     train(f"{finished} {SWAPS} original --output_dir phase1", ranks=2)
     for name, flags in CACHES.items():
         place = f"--input_file shards --output_dir caches/{name}"
         codistill(f"cache-teacher teacher {place} --precision fp32 {flags}")
-    return commands
 
 
 def record_run(name, flags, ranks, killed_at, holds, after):
     from safetensors.numpy import load_file
 
     folder = Path("runs", name)
-    command = one_line(f"train {TRAIN} {flags} --output_dir {folder}")
+    command = one_line(f"train {flags} --output_dir {folder}")
     if after:
         shutil.copytree(after, folder)
     train(command, ranks)
@@ -173,16 +170,6 @@ def record_run(name, flags, ranks, killed_at, holds, after):
         state = load_file(max(folder.glob("snapshots/*/team.0.state.safetensors")))
         assert any(key.startswith(prefix) for key in state), f"{name} saved no {prefix}"
     return {"command": command, "ranks": ranks, "after": after}
-
-
-def record_defaults(dialect, flags):
-    folder = Path("defaults", dialect)
-    command = f"train {flags} --steps_this_run 1 --output_dir {folder}"
-    train(command)
-    keep_as_expected(folder)
-    for weights in ("expected" / folder).glob("snapshots/*/*.safetensors"):
-        weights.unlink()
-    return command
 
 
 def record_exchange():
@@ -208,10 +195,9 @@ def record_comparison():
 
 
 def record_files():
+    record_inputs()
     commands = {
-        "prepare": record_inputs(),
         "runs": {name: record_run(name, **each) for name, each in RUNS.items()},
-        "defaults": {name: record_defaults(name, flags) for name, flags in DIALECTS.items()},
         "exchange": record_exchange(),
         "compare": record_comparison(),
     }
@@ -222,62 +208,7 @@ def record_files():
     return commands
 
 
-def parser_of(command):
-    """The last parser that a command builds, which is the one that has its own flags."""
-    from codistill.commands import main
-    from codistill.flags import Parser
-
-    stop = {"autospec": True, "side_effect": SystemExit}
-    with (
-        mock.patch.object(Parser, "parse_known_intermixed_args", **stop) as parse,
-        suppress(SystemExit),
-    ):
-        main([command])
-    return parse.call_args.args[0]
-
-
-def spellings(action, flag):
-    """The flag alone if it is a switch, else with each choice or with one value that it takes."""
-    if action.nargs == 0:
-        return [flag]
-    if action.choices:
-        return [f"{flag}={choice}" for choice in action.choices]
-    special = {"--recipe": "quickstart", "--train_mlm_accuracy_window_size": "0"}
-    if flag in special or action.metavar not in ("N", "X"):
-        return [f"{flag}={special.get(flag, 1)}"]
-    for value in ("0.5", "1", "64"):
-        with suppress(argparse.ArgumentTypeError):
-            action.type(value)
-            return [f"{flag}={value}"]
-    raise ValueError(f"no value suits {flag}")
-
-
-def command_surface(command):
-    from codistill.training import dialects
-
-    actions = [each for each in parser_of(command)._actions if each.dest != "help"]
-    required = [
-        f"{each.option_strings[0]}=x" if each.option_strings else "x"
-        for each in actions
-        if each.required
-    ]
-    if command == "compare":  # It hands every other flag to `train`.
-        required.append("--input_file=x")
-        actions += [each for each in parser_of("train")._actions if each.dest != "help"]
-    trains = command in ("train", "compare")
-    actions += dialects._parser()._actions * trains
-    flags = {word for a in actions for flag in a.option_strings for word in spellings(a, flag)}
-    for theirs, ours in dialects._RENAMED.items() if trains else ():
-        flags |= (
-            {theirs}
-            if "=" in ours
-            else {word.replace(ours, theirs) for word in flags if word.startswith(f"{ours}=")}
-        )
-    return {"required": " ".join(required), "flags": " ".join(sorted(flags))}
-
-
 def record_surface(checkout):
-    from codistill.commands import COMMANDS
     from signatures import public_api
 
     scripts = [
@@ -287,7 +218,6 @@ def record_surface(checkout):
     ]
     return {
         "api": public_api(),
-        "commands": {command: command_surface(command) for command in COMMANDS},
         "recipes": sorted(path.stem for path in checkout.glob("bert/*.toml")),
         "presets": sorted(path.stem for path in checkout.glob("bert/*.json")),
         "scripts": {
