@@ -45,8 +45,6 @@ def check_unchanged(
         names -= _length_may_change(resume.snapshot, settings, config)
     if config.resume_teams:
         names -= {"num_teams", "models"}
-    if "content" not in before["data"]:  # Earlier releases knew a shard only by its start.
-        before["data"] = before["data"] | {"content": settings["data"]["content"]}
     refuse_changes(before, {n: settings[n] for n in sorted(names)}, config, resume.snapshot.folder)
 
 
@@ -76,6 +74,8 @@ def refuse_changes(
     before: dict[str, Any], now: dict[str, Any], config: CheckpointConfig, where: Path
 ) -> None:
     allowed = config.allowed_changes
+    if "data" in before and "data" in now:  # Earlier releases knew a shard only by its start.
+        before = before | {"data": {"content": now["data"]["content"]} | before["data"]}
     changed = [name for name in now if before.get(name, now[name]) != now[name]]
     changed = [name for name in changed if name not in allowed and "all" not in allowed]
     if changed:

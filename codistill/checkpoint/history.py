@@ -1,15 +1,16 @@
 """The options of the run that a job is about to go on with, read before the job starts."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from codistill.checkpoint.config import CheckpointConfig
 from codistill.checkpoint.migrate import migrated
 from codistill.checkpoint.resume import committed
-from codistill.checkpoint.run_folder import used_metrics
 from codistill.checkpoint.search import candidates
 from codistill.checkpoint.snapshot import RUN_FILES, RUN_RECORD
+from codistill.metrics.jsonl import metrics_files, rows_until
 from codistill.storage.copies import local_copy, named_as
-from codistill.utils.files import read_json
+from codistill.storage.store import Store
 from codistill.utils.urls import Location
 
 
@@ -32,17 +33,22 @@ def _read(run: Location, config: CheckpointConfig) -> StoredOptions | None:
     with named_as(run, folder := local_copy(run, RUN_FILES)):
         snapshots = [each for each in map(committed, candidates(folder)) if each]
         snapshots = [each for each in snapshots if each.position.phase <= config.phase]
-        if snapshots:
-            chosen = snapshots[0]
-            # Once a job has gone back, the snapshots that follow are its own.
-            if not own or chosen.options["resume_step"] != config.resume_step:
-                chosen = next(
-                    (s for s in snapshots if s.position.step == config.resume_step), chosen
-                )
-            return StoredOptions(migrated(chosen.options), chosen.position.phase, own)
-        # A job that logged nothing, as when it ran out of memory, binds no later one.
-        if own and used_metrics(folder) and (folder / RUN_RECORD).exists():
-            options = read_json(folder / RUN_RECORD).get("options")
-            if isinstance(options, dict):
-                return StoredOptions(migrated(options), 2 if options.get("phase2") else 1, own)
-    return None
+        saved_in_phase = snapshots and snapshots[0].position.phase == config.phase
+        if own and not saved_in_phase and (options := _of_unsaved_job(folder, config.phase)):
+            return StoredOptions(migrated(options), config.phase, own)
+    if not snapshots:
+        return None
+    chosen = snapshots[0]
+    # Once a job has gone back, the snapshots that follow are its own.
+    if not own or chosen.options["resume_step"] != config.resume_step:
+        chosen = next((s for s in snapshots if s.position.step == config.resume_step), chosen)
+    return StoredOptions(migrated(chosen.options), chosen.position.phase, own)
+
+
+def _of_unsaved_job(folder: Path, phase: int) -> dict[str, Any] | None:
+    """A job that logged nothing, as when it ran out of memory at once, binds no later one."""
+    options = (Store(folder).read_json(RUN_RECORD) or {}).get("options")
+    if not isinstance(options, dict) or bool(options.get("phase2")) != (phase == 2):
+        return None
+    rows = (row for path in metrics_files(folder).values() for row in rows_until(path, 1 << 63))
+    return options if any(row.get("phase") == phase for row in rows) else None

@@ -167,7 +167,10 @@ def is_partial(folder: Path) -> bool:
     """Whether a job is writing or removing this snapshot, or was killed while it did."""
     if (folder / MARKER).exists():
         return False
-    return (folder / UNFINISHED).exists() or not any(folder.glob("*.safetensors"))
+    if (folder / UNFINISHED).exists() or not any(folder.glob("*.safetensors")):
+        return True
+    # The tokenizer is written last, so a snapshot that has merely lost its marker still has it.
+    return not any((folder / name).exists() for name in VOCABULARY_FILES)
 
 
 def part_name(team: int, kind: Kind) -> str:

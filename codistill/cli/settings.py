@@ -212,10 +212,7 @@ def _fit_fragments(settings: Settings) -> None:
 
 
 def _with_ranks(config: TrainConfig) -> TrainConfig:
-    me, asked = launched(), config.parallel.num_ranks
-    if me and asked not in (None, me.world_size):
-        raise InputError(f"--num_ranks is {asked}, but the launcher started {me.world_size}")
-    if me:
+    if me := launched():
         return config.implying("the launcher", num_ranks=me.world_size)
     return config.implying("the fewest that will do", num_ranks=config.fewest_ranks)
 

@@ -22,13 +22,15 @@ from codistill.trainer.print_config import as_toml
 from codistill.trainer.run import run_rank
 from codistill.trainer.spec import build_run_spec
 from codistill.trainer.text import with_prepared_text
-from codistill.utils.errors import logger
+from codistill.utils.errors import InputError, logger
 from codistill.utils.options import replace
 
 
 def launch(config: TrainConfig, argv: Sequence[str], notes: Sequence[str] = ()) -> None:
     """`argv` gives `config`, for any new ranks to parse. Only one process prints the `notes`."""
     me, ranks, device = launched(), config.parallel.num_ranks or 1, accelerator()
+    if me and me.world_size != ranks:
+        raise InputError(f"--num_ranks is {ranks}, but the launcher started {me.world_size}")
     only_looks = config.dry_run or config.print_config
     first = me.rank == 0 if me else only_looks or ranks == 1
     for note in notes if first else ():

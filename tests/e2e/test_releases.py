@@ -76,7 +76,8 @@ def assert_same_records(run):
     ours, theirs = (read(newest(each) / "snapshot.json") for each in (run, Path("expected", run)))
     assert ours["files"].keys() >= theirs["files"].keys()
     assert ours["position"] == theirs["position"]
-    for name in ("model", "data", "teacher", "optimizer", "learning_rate", "max_steps"):
+    assert_keeps(ours["settings"]["data"], theirs["settings"]["data"])
+    for name in ("model", "teacher", "optimizer", "learning_rate", "max_steps"):
         assert ours["settings"][name] == theirs["settings"][name]
 
 
