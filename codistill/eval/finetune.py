@@ -38,6 +38,8 @@ from codistill.utils.options import changed, replace
 from codistill.utils.seeds import derive_seed
 from codistill.utils.transfer import send
 
+_USUAL_MOMENTS = OptimizerConfig(beta1=0.9, beta2=0.999, embedding_lr_scale=1.0)
+"""The defaults of these are tuned for pretraining."""
 _REPORTS = 10
 """How often in a run the host waits for the device, to show the loss."""
 
@@ -127,7 +129,9 @@ class Finetuner:
         config, precision, steps = self.config, self.precision, self.config.steps(len(rows))
         peak = config.peak_lr(self.saved.config.hidden_size)
         schedule = Schedule(peak, steps, config.warmup_proportion, power=1, continuous=True)
-        settings = OptimizerConfig(name=config.optimizer, weight_decay=config.weight_decay_rate)
+        settings = replace(
+            _USUAL_MOMENTS, optimizer=config.optimizer, weight_decay_rate=config.weight_decay_rate
+        )
         hidden = model.hidden_matrices() if self.orthogonalises else []
         optimizer = Optimizer(
             dict(model.named_parameters()), self.optimizer, settings, None, hidden
