@@ -54,6 +54,11 @@ class SourceFiles:
         return json.loads(self.files.get(_CONFIG, b"{}"))
 
     @property
+    def modules(self) -> list[str]:
+        """Their folders, such as 1_Pooling."""
+        return sorted({name.partition("/")[0] for name in self.files if "/" in name})
+
+    @property
     def learnt_modules(self) -> list[str]:
         """The folders of the modules that have weights, such as 2_Dense."""
         paths = (Path(name) for name in self.files if name.endswith((".safetensors", ".bin")))

@@ -13,10 +13,11 @@ from codistill.distributed.environment import launched
 from codistill.eval.task_config import FinetuneConfig, TaskConfig
 from codistill.storage.local import write_json, write_text
 from codistill.storage.outputs import output_folder
-from codistill.utils.errors import InputError, no_effect
+from codistill.utils.errors import InputError, abridged, logger, no_effect
+from codistill.utils.files import content_suffix
 from codistill.utils.flags import parse
 from codistill.utils.host import exit_on_signal
-from codistill.utils.options import SEED_LIMITS, option
+from codistill.utils.options import SEED_LIMITS, changed, option
 
 FORMAT_VERSION = 1
 
@@ -39,14 +40,20 @@ def run(argv: Sequence[str]) -> None:
     progress.note(task.describe())
     if config.task.label_names and task.kind == "regression":
         no_effect("label_names", "the labels are scores")
+    if {content_suffix(each.path) for each in (task.train, task.eval)} <= {".parquet", ".arrow"}:
+        for flag in sorted(changed(config.task).keys() & {"encoding", "encoding_errors"}):
+            no_effect(flag, "Parquet and Arrow files are always UTF-8")
     with exit_on_signal(), output_folder(config.output_dir) as scratch:
         from codistill.eval.finetune import baseline, idle_options, measure
+        from codistill.eval.own_head import left_behind
         from codistill.experiments.scoring import build_finetuner
 
         finetuner = build_finetuner(config.open(), config.finetune)
         for flag, reason in idle_options(config.finetune, finetuner.saved, task).items():
             no_effect(flag, reason)
         model = finetuner.train(task, config.seed, progress)
+        if left := left_behind(finetuner.saved):
+            logger.warning(f"a classifier does not use {abridged(left)}, so the result lacks them")
         guesses = finetuner.predict(model, task)
         results = measure(task, guesses) | {
             "baseline": baseline(task),

@@ -1,5 +1,6 @@
 """Whether fine-tuning can go on from a head that a model already has."""
 
+import re
 import shlex
 
 from codistill.checkpoint.loading import SavedModel
@@ -7,6 +8,7 @@ from codistill.eval.tasks import Task
 from codistill.utils.errors import InputError, abridged
 
 _NEW_HEAD = "pass --new_head to replace its head with an untrained one"
+_PRETRAINING = re.compile(r"pooler\.|^nsp\.|seq_relationship|sop_classifier|_predictions\.")
 
 
 def check_head(saved: SavedModel, task: Task) -> None:
@@ -18,6 +20,17 @@ def check_head(saved: SavedModel, task: Task) -> None:
             f"{saved.origin} ends in the sentence-transformers module {modules[-1]}, whose weights "
             f"a classifier cannot keep; {_NEW_HEAD}"
         )
+
+
+def left_behind(saved: SavedModel) -> list[str]:
+    """What a classifier has no place for, apart from heads: modules and unknown weights."""
+    known = saved.task_head.names if saved.task_head else []
+    weights = [
+        name
+        for name, weight in saved.left_over(saved.config).items()
+        if weight.is_floating_point() and name not in known and not _PRETRAINING.search(name)
+    ]
+    return saved.source_files.modules + weights
 
 
 def own_labels(saved: SavedModel, task: Task) -> list[str]:

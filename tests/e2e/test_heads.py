@@ -157,6 +157,16 @@ def test_finetune_replaces_a_head_only_when_asked(saved, finetune, refused, prin
     assert "--new_head" in refused("score", classifier, *where)
 
 
+def test_finetune_names_what_it_leaves_out(saved, finetune, capsys, tmp_path):
+    source = saved(head=False)
+    save_file(tensors(source) | {"linear.weight": torch.ones(2)}, source / "model.safetensors")
+    (source / "modules.json").write_text(json.dumps([{"path": "1_Pooling"}]))
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling/config.json").write_text("{}")
+    main(list(map(str, finetune(source, write_task(tmp_path, "classes")))))
+    assert "does not use 1_Pooling, linear.weight, so" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("family", ["bert", "modernbert", "mpnet"])
 def test_training_stops_before_it_loses_or_makes_up_a_head(
     saved, dry_run, refused, printed, family
