@@ -11,6 +11,7 @@ from codistill.checkpoint.snapshot import RUN_FILES, RUN_RECORD
 from codistill.metrics.jsonl import metrics_files, rows_until
 from codistill.storage.copies import local_copy, named_as
 from codistill.storage.store import Store
+from codistill.utils.errors import InputError, explain
 from codistill.utils.urls import Location
 
 
@@ -30,7 +31,11 @@ def stored_options(config: CheckpointConfig) -> StoredOptions | None:
 
 def _read(run: Location, config: CheckpointConfig) -> StoredOptions | None:
     own = run == config.output
-    with named_as(run, folder := local_copy(run, RUN_FILES)):
+    try:
+        folder = local_copy(run, RUN_FILES)
+    except OSError as error:  # Most often the URL or the credentials are wrong.
+        raise InputError(explain(error)) from error
+    with named_as(run, folder):
         snapshots = [each for each in map(committed, candidates(folder)) if each]
         snapshots = [each for each in snapshots if each.position.phase <= config.phase]
         saved_in_phase = snapshots and snapshots[0].position.phase == config.phase
