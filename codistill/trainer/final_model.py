@@ -49,5 +49,6 @@ def set_export_aside(config: TrainConfig) -> None:
 def export_once(config: TrainConfig) -> None:
     run = config.checkpoint.output
     if not holds(run / _FOLDER, "config.json", "model.safetensors"):
-        export(open_model(str(run)), run / _FOLDER)
+        export(best := open_model(str(run)), run / _FOLDER)
+        print(f"exported the best model: {best.pick}", flush=True)
     print(f"{run / _FOLDER} holds the model, for transformers' from_pretrained", flush=True)
