@@ -39,8 +39,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger.addHandler(handler)
     logger.propagate = False
     try:
-        if name != "fill-mask":  # Its sentences may begin with any link.
-            check_urls([name, *rest])
+        # A sentence for fill-mask may begin with any link.
+        check_urls([word for word in (name, *rest) if name != "fill-mask" or " " not in word])
         if name in ("-h", "--help"):
             print("usage: codistill COMMAND [--help | ...]\n")
             print("\n".join(f"  {command:15}{about}" for command, about in COMMANDS.items()))
