@@ -246,6 +246,8 @@ def test_a_new_run_is_kept_out_of_an_old_exchange(team, train, tmp_path, recorde
     joined = options | {"init_checkpoint": copy, "steps_this_run": 12}
     team(0, output_dir=tmp_path / "back", **joined).succeeds()
     team(1, seed=5, **joined).succeeds()
+    shutil.rmtree(ours)
+    copy.rename(ours)
     assert "resuming from" in team(0, **options).succeeds().output
 
 
