@@ -1,7 +1,7 @@
 """The options that divide a run into teams, and say what passes between them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from codistill.comm.formats import Payload, WeightFormat
 from codistill.optim.config import SWAPS
@@ -21,10 +21,6 @@ _SEVERAL_TEAMS = Condition(lambda o: o.num_teams != 1, "with --num_teams 2 or mo
 _CODISTILS = Condition(
     lambda o: o.online_distillation != "none" and o.num_teams != 1, "with --online_distillation"
 )
-_DISTILS = Condition(
-    lambda o: _CODISTILS.holds(o) or any(map(vars(o).get, ("teacher", "teacher_cache"))),
-    "with --online_distillation or a --teacher",
-)
 _OVERLAPS = Condition(
     lambda o: o.online_distillation == "overlap" and o.num_teams != 1,
     "with --online_distillation overlap",
@@ -40,6 +36,17 @@ _COMPACT = Condition(
 _SWAPS_BETWEEN_JOBS = Condition(
     lambda o: o.exchange_dir and SWAPS.holds(o), "with --exchange_dir and --online_distillation"
 )
+
+
+def _for_peers_or(teachers_own: str | None) -> Condition:
+    """A teacher takes the peers' value, unless it has its own. The library has no teacher."""
+
+    def holds(o: Any) -> bool:
+        teaches = any(map(vars(o).get, ("teacher", "teacher_cache")))
+        return bool(_CODISTILS.holds(o)) or (teaches and vars(o).get(teachers_own) is None)
+
+    unless = f" that has no --{teachers_own}" if teachers_own else ""
+    return Condition(holds, f"with --online_distillation, or a --teacher{unless}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,17 +86,21 @@ class DistillConfig:
         1.0,
         least=0,
         flag="distillation_weight",
-        when=_DISTILS,
+        when=_for_peers_or("teacher_weight"),
     )
     loss: LossName | None = option(
         "the divergence's direction (default: forward_kl)",
         None,
         flag="distillation_loss",
         aliases=LOSS_ALIASES,
-        when=_DISTILS,
+        when=_for_peers_or(None),
     )
     temperature: float = option(
-        "softens both distributions", 1.0, above=0, flag="distillation_temperature", when=_DISTILS
+        "softens both distributions",
+        1.0,
+        above=0,
+        flag="distillation_temperature",
+        when=_for_peers_or("teacher_temperature"),
     )
     peer_dropout: bool = option("run the peers with dropout", False, needs=SWAPS)
     topology: Topology = option(

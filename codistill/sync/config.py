@@ -10,6 +10,7 @@ _HIGHEST_AUTO_RATE = 1.5
 
 _AVERAGES = Condition(lambda o: o.diloco_steps, "with --diloco_steps")
 _STREAMS = Condition(lambda o: o.diloco_steps and o.diloco_bits, "with --diloco_bits")
+_IN_ONE_JOB = Condition(lambda o: not o.exchange_dir, "without --exchange_dir")
 _BETWEEN_JOBS = Condition(
     lambda o: o.diloco_steps and o.exchange_dir, "with --exchange_dir and --diloco_steps"
 )
@@ -60,6 +61,7 @@ class DiLoCoConfig:
         1,
         least=1,
         flag="diloco_fragments",
+        when=_IN_ONE_JOB,
         needs=_STREAMS,
     )
     delay: int | None = option(
@@ -67,12 +69,14 @@ class DiLoCoConfig:
         None,
         least=0,
         flag="diloco_delay",
+        when=_IN_ONE_JOB,
         needs=_STREAMS,
     )
     reduce_scatter: bool = option(
         "each team averages a slice, so that its bytes barely grow with the number of teams",
         False,
         flag="diloco_reduce_scatter",
+        when=_IN_ONE_JOB,
         needs=_STREAMS,
     )
     deadline: float = free(

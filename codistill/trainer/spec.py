@@ -208,6 +208,8 @@ def _idle_here(
         notes += config.no_effect(f"the run began with seed {resume.state.seed}", "seed")
     if device.type == "cpu":
         notes += config.no_effect("the job runs on CPUs", "tf32", "deterministic")
+    if config.num_teams < 3:
+        notes += config.no_effect("there are only two teams", "diloco_reduce_scatter")
     if team_size == 1:
         notes += config.no_effect("each team has one rank", "fsdp")
     return notes
