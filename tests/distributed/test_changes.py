@@ -167,4 +167,4 @@ def test_inspect_verifies_and_other_commands_take_any_snapshot(resumed, run, ass
     (snapshot(run).folder / "team.0.model.safetensors").write_text("lost")
     code, listing = output("inspect", run)
     assert code == 1 and "team.0.model.safetensors fails its checksum" in listing
-    assert output(*evaluate, run) == older
+    assert output(*evaluate, run, "--team", 0) == output(*evaluate, run, "--team", 0, "--step", 4)

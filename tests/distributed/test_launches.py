@@ -51,6 +51,7 @@ def test_the_kernels_in_a_step(launch, kind, optimizer, most):
 
 def test_fixed_shapes_are_compiled_once_as_one_graph_for_each_pass(launch):
     options = {"optimizer": "muon", "fixed_shapes": True, "max_steps": 6, "learning_rate": 0.01}
+    options["extra_masking"] = 0  # Each rate of masking has its own shape.
     output, metrics = launch("modern", compile=True, **options)
     assert len(kernels.printed(output, kernels.GRAPH)) == 2
     assert_launches(output, 167)

@@ -76,7 +76,7 @@ def test_peers_are_as_stale_as_the_schedule_says_and_bring_their_buffers():
     for step, swap in {2: 2, 3: 2, 4: 2, 5: 5, 6: 5}.items():
         _, inputs, logits, loss = ours[step]
         peer = theirs[swap][0].eval()
-        torch.testing.assert_close(loss, 2 * reference.divergence(logits, [peer(inputs)], 1, True))
+        torch.testing.assert_close(loss, 2 * reference.divergence(logits, [peer(inputs)], 1, False))
     assert sent == 2 * sum(tensor.nbytes for tensor in peer.state_dict().values())
 
 

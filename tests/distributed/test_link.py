@@ -164,7 +164,7 @@ def diloco_alone(rank):
     models = [network(team).double() for team in range(2)]
     expected = reference.DiLoCo(models, 0.7, 0.9)
     model = network(teams.team)
-    outer = codistill.DiLoCo(model, teams, every=2)
+    outer = codistill.DiLoCo(model, teams, every=2, lr=0.7, momentum=0.9)
     for n in range(1, 7):
         for team, each in [*enumerate(models), (teams.team, model)]:
             for weight in each.parameters():
@@ -174,7 +174,7 @@ def diloco_alone(rank):
             expected.step()
         if n == 3:
             state = outer.state_dict()
-            outer = codistill.DiLoCo(model, teams, every=2, init_sync=False)
+            outer = codistill.DiLoCo(model, teams, every=2, lr=0.7, momentum=0.9, init_sync=False)
             outer.load_state_dict(state)
     torch.testing.assert_close(*([w.float() for w in m.parameters()] for m in (model, models[0])))
 

@@ -21,6 +21,8 @@ SOFT = {
     "distillation_weight": 3,
 }
 
+PUBLISHED_DILOCO = {"diloco_steps": 2, "diloco_lr": 0.7, "diloco_momentum": 0.9}
+
 
 @pytest.mark.parametrize(
     ("ranks", "config", "options"),
@@ -46,9 +48,9 @@ SOFT = {
         (3, "exact", SWAP | {"swap_pull": 0.4, "num_teams": 3, "distillation_weight": 0}),
         (4, "exact", OVERLAP | {"swap_precision": "fp32", "swap_pull": 0.5, "fsdp": True}),
         (4, "exact", SWAP | {"swap_pull": 0.3, "tensor_parallel_size": 2, "burnin_steps": 0}),
-        (3, "exact", {"diloco_steps": 2, "num_teams": 3}),
+        (3, "exact", PUBLISHED_DILOCO | {"num_teams": 3}),
         (4, "exact", SWAP | {"diloco_steps": 2, "diloco_lr": 1, "diloco_momentum": 0.5}),
-        (4, "exact", SWAP | {"tensor_parallel_size": 2, "fsdp": True, "diloco_steps": 2}),
+        (4, "exact", SWAP | {"tensor_parallel_size": 2, "fsdp": True} | PUBLISHED_DILOCO),
     ],
 )
 def test_each_mode_matches_the_equations(train, run, base_options, assets, ranks, config, options):

@@ -137,10 +137,10 @@ def test_a_full_disk_leaves_older_snapshots_whole(job, uninterrupted, run):
 
 def test_resume_step_goes_back_once(job, uninterrupted, run):
     job("original", run, steps_this_run=8).succeeds()
-    back = {"resume_from_checkpoint": True, "resume_step": 4}
-    job("original", run, resume_step=3).is_refused("no snapshot of step 3; it has: 8, 6, 5, 4")
+    back = {"resume_from_checkpoint": True, "resume_step": 5}
+    job("original", run, resume_step=3).is_refused("no snapshot of step 3; it has: 8, 6, 5")
     assert "from" in job("original", run, steps_this_run=7, **back).succeeds().output
-    assert len(list(run.glob("set-aside.1/snapshots/*"))) == 3
+    assert len(list(run.glob("set-aside.1/snapshots/*"))) == 2
     assert "snapshots/step-00000007\n" in job("original", run, **back).succeeds().output
     assert_same_run(run, uninterrupted("original"))
 

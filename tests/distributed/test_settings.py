@@ -41,7 +41,7 @@ def recipe(folder, text):
 
 def test_every_value_is_shown_with_its_origin_and_serves_as_a_recipe(settings, tmp_path, run):
     mine = recipe(tmp_path, "beta1 = 0.7\nbeta2 = 0.9")
-    shown = settings("--recipe=slow-link", "--recipe", mine, beta2=0.95)
+    shown = settings("--recipe=slow-link", "--recipe", mine, beta2=0.95, num_teams=3)
     assert set(re.findall(r"(?m)^(?:# )?(\w+) (?:=|is not set)", shown.text)) == {
         *fields(TrainConfig)
     }

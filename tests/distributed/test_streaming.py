@@ -76,7 +76,7 @@ def test_the_average_is_what_is_evaluated_saved_and_sent(train, assets, run, tmp
         torch.testing.assert_close(average, expected / shares.sum())
         assert_identical(state[f"ema.live.{name}"], history[-1][name])
         assert_identical(at_the_peer[f"codistiller.peer.0.{name}"], average)
-    results = json.loads(printed("evaluate", run, "--input_file", assets / "phase1"))
+    results = json.loads(printed("evaluate", run, "--team=0", "--input_file", assets / "phase1"))
     last = rows(run, key="eval_mlm_loss")[-1]
     assert last["eval_mlm_loss"] == pytest.approx(results["eval_mlm_loss"], rel=1e-5)
 
@@ -84,8 +84,8 @@ def test_the_average_is_what_is_evaluated_saved_and_sent(train, assets, run, tmp
 def test_a_run_may_drop_its_average_or_take_up_muon(train, run, tmp_path):
     train(output_dir=tmp_path / "plain").succeeds()
     train(**EMA, steps_this_run=3).succeeds()
-    train().is_refused("--ema_decay was 0.7")
-    train(allow_changes="ema_decay").succeeds()
+    train(ema_decay=0).is_refused("--ema_decay was 0.7")
+    train(ema_decay=0, allow_changes="ema_decay").succeeds()
     assert_identical(weights(run), weights(tmp_path / "plain"))
     train(**MUON, max_steps=8, allow_changes="all").succeeds()
     assert snapshot(run).read(0, "state")["optimizer.step"] == 2
@@ -192,7 +192,7 @@ def runs_ahead(rank, folder):
 
 
 def test_no_team_waits_until_a_fragment_is_due_and_a_diverged_one_adds_nothing(tmp_path):
-    shared = 0.7 * 1.9 * 5 / 2  # One outer step along half of team 0's change.
+    shared = 2**0.5 * 5 / 2  # One outer step along half of team 0's change.
     assert on_ranks(2, runs_ahead, tmp_path) == pytest.approx([shared + 4, shared], rel=1e-4)
 
 

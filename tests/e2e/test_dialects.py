@@ -164,7 +164,7 @@ def test_both_phases_of_an_nvidia_script(assets, run):
 def test_an_mlperf_script_logs_and_stops_at_its_target(assets, tmp_path, run, target, status, end):
     for split in ("training", "test"):
         (tmp_path / split).mkdir()
-        shard = assets / "phase1" / f"corpus_{split}_0.hdf5"
+        shard = assets / "phase1" / "corpus_training_0.hdf5"  # With enough rows for a right guess.
         shutil.copy(shard, tmp_path / split / "part_0_of_1.hdf5")
     line = f"""--input_dir={tmp_path}/training --eval_dir={tmp_path}/test --output_dir={run}
         --bert_config_path={assets}/classic.json --train_batch_size=4 --max_steps=50 --phase2

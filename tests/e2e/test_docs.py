@@ -182,6 +182,8 @@ def test_named_flags_exist(page, known_flags):
     if page.name == "migrating.md":
         older = "".join(path.read_text() for path in ROOT.glob("codistill/compat/*.py"))
         named = {flag for flag in named if not re.search(rf"\b{flag[2:]}\b", older)}
+    if page.name == "CHANGELOG.md":
+        named -= set(re.findall(r"`(--\w+)`[^|]* removed \|", page.read_text()))
     assert not named
 
 
