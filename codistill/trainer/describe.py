@@ -139,4 +139,6 @@ def _weights(spec: RunSpec) -> str:
         return f"from the teacher's layers {spec.config.teacher.init_teacher_layers}"
     if spec.config.averages_between_jobs:
         return f"the other teams', or else fresh from seed {resume.state.seed}"
+    if spec.config.diloco.every or spec.config.distill.pull:
+        return f"fresh, and the same in every team, from seed {resume.state.seed}"
     return f"fresh for each team, from seed {resume.state.seed}"
