@@ -65,7 +65,7 @@ def location(text: str) -> Location:
     try:
         return Path(text).expanduser()
     except RuntimeError:
-        raise InputError(f"must not start with the home of an unknown user: {text}") from None
+        raise InputError(f"{text} starts with the home of an unknown user") from None
 
 
 def open_url(url: Location) -> tuple[Any, str]:
