@@ -28,7 +28,7 @@ class InitConfig:
         "start from this run, Hugging Face model or older checkpoint, or its URL", None, common=True
     )
     local_init: bool = option(
-        "start a new modern encoder's heads on a token's neighbours", True, when=_NEW_MODEL
+        "start a new model's attention heads on a token's neighbours", True, when=_NEW_MODEL
     )
     new_head: bool = free("train a masked-LM head on a model that has none, or has a task's", False)
     disable_weight_tying: bool = free("give the decoder its own weights", False)

@@ -60,8 +60,12 @@ class Schedule:
         return self.peak * (left / span if left > 0 and span > 0 else 0.0) ** self.power
 
 
-def auto_learning_rate(optimizer: str, width: int, batch_tokens: float, steps: int) -> float:
+def auto_learning_rate(
+    optimizer: str, width: int, post_norm_layers: int, batch_tokens: float, steps: int
+) -> float:
     """For training from scratch. docs/benchmarks.md says how far this has been checked."""
     rate = 0.012 * (width / 64) ** -0.75 * (batch_tokens / 1024) ** 0.2 * (steps / 1000) ** -0.35
     rate = min(rate, _HIGHEST_RATE) * (_ADAM_SHARE if optimizer.endswith("adam") else 1)
+    if post_norm_layers and not optimizer.endswith("lamb"):  # At the full rate they collapse.
+        rate /= (2 * post_norm_layers) ** 0.5
     return float(f"{rate:.2g}")

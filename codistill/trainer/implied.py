@@ -5,6 +5,7 @@ import math
 from codistill.checkpoint.resume import ResumePoint
 from codistill.config import STORED, TRAINED, TrainConfig
 from codistill.models.build import parameter_count
+from codistill.models.families import ModernConfig
 from codistill.optim.schedule import auto_learning_rate
 from codistill.trainer.data import TrainingData
 from codistill.trainer.models import TeamModels
@@ -61,10 +62,16 @@ def with_schedule(
         return config.choosing(STORED.name, learning_rate=rate)
     if config.starts_trained:  # A new model's rate would undo what it has learnt.
         return config.choosing(TRAINED.name, learning_rate=_TRAINED_RATE)
-    width = max(models.configs[team].hidden_size for team in config.job_teams)
     tokens_in_step = config.data.train_batch_size * data.tokens_per_sample
-    rate = auto_learning_rate(
-        config.optimizer.name, width, tokens_in_step, config.schedule.max_steps
+    rate = min(
+        auto_learning_rate(
+            config.optimizer.name,
+            model.hidden_size,
+            0 if isinstance(model, ModernConfig) else model.num_hidden_layers,
+            tokens_in_step,
+            config.schedule.max_steps,
+        )
+        for model in (models.configs[team] for team in config.job_teams)
     )
     return config.choosing("the model's width, the batch and the length", learning_rate=rate)
 

@@ -23,7 +23,6 @@ from codistill.distributed.startup import Share, alone
 from codistill.models.base import Bert
 from codistill.models.build import allocate, build_blank_model, build_meta_model, fresh_weights
 from codistill.models.config import MOST_PADDING, BertConfig, read_config
-from codistill.models.families import ModernConfig
 from codistill.models.local_init import attending_locally
 from codistill.teacher.spec import TeacherSpec
 from codistill.trainer.parallelize import ParallelDims
@@ -156,8 +155,8 @@ class TeamModels:
         # The spec has already reported what is missing, which gets fresh values.
         if not saved or saved.fitted(model.config).keys() < model.state_dict().keys():
             fresh = fresh_weights(model)
-            if config.init.local_init and not saved and isinstance(model.config, ModernConfig):
-                fresh = attending_locally(fresh, model.config)
+            if config.init.local_init and not saved:
+                fresh = iter(attending_locally(fresh, model.config))
             fill_weights(model, fresh)
         if saved:
             saved.load_into(model)

@@ -7,7 +7,7 @@ from codistill.config import TrainConfig
 from codistill.data.vocabulary import Vocabulary
 from codistill.models.config import BertConfig
 from codistill.models.fallback_config import FallbackConfig
-from codistill.models.families import FAMILIES, ClassicConfig, ModernConfig
+from codistill.models.families import FAMILIES
 from codistill.teacher.spec import TeacherSpec
 from codistill.trainer.teacher import hidden_weight, teacher_divergence
 from codistill.utils.errors import InputError
@@ -61,19 +61,8 @@ def check_support(
             and not student.network_class.supports_gradient_checkpointing
         ):
             raise unsupported("checkpoint_activations", student)
-        if not isinstance(student, ModernConfig):
-            found += config.no_effect(
-                f"{student.architecture} has no rotary positions", "local_init"
-            )
-        if (
-            config.init.local_init
-            and isinstance(student, ClassicConfig)
-            and not config.starts_trained
-        ):
-            found.append(
-                f"{student.architecture} is slow to start from scratch; a modern encoder, such as "
-                "--config_file modern-base, gets going much sooner"
-            )
+        if isinstance(student, FallbackConfig):
+            found += config.no_effect(f"transformers builds {student.architecture}", "local_init")
         found += _padding_notes(student, vocabulary)
     if teacher and teacher.heads:
         _check_classes(config, students[0].vocab_size, teacher, vocabulary)

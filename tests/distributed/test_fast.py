@@ -38,6 +38,20 @@ def test_each_head_starts_on_a_neighbour_as_transformers_computes_it(width, head
         assert (around_token_20[:, 16:25].sum(1) > 0.9).all()
 
 
+def test_classic_berts_heads_start_on_a_neighbour_too():
+    values = {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 1}
+    config = parse_config(values | {"intermediate_size": 64, "vocab_size": 500}, "a test")
+    torch.manual_seed(0)
+    weights = dict(attending_locally(fresh_weights(build_model(config)), config))
+    theirs = transformers.BertForPreTraining(transformers.BertConfig(**config.to_json())).eval()
+    theirs.set_attn_implementation("eager")
+    theirs.load_state_dict(to_transformers(weights, config), strict=False)
+    (layer,) = theirs(torch.randint(5, 500, (4, 40)), output_attentions=True).attentions
+    around_token_20 = layer[:, :, 20].mean(0)
+    assert (around_token_20.argmax(1) - 20).tolist() == [1, -1, 2, -2]
+    assert (around_token_20[:, 16:25].sum(1) > 0.9).all()
+
+
 def test_masking_falls_to_the_prepared_rate(assets, tmp_path):
     flags = ["--recipe=fast", f"--config_file={assets / 'modern.json'}", f"--output_dir={tmp_path}"]
     config = parse_train_config([*flags, f"--input_file={assets / 'phase2'}"])

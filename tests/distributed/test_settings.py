@@ -130,7 +130,7 @@ IDLE = """
     --init_moments --shard_cache_gb=1 --input_weights=2 --restart_bias_correction --deterministic
     --embedding_lr_scale=0.5,--optimizer=adam --warmup_proportion=0.1,--warmup_steps=3
     --cooldown_proportion=0.1,--cooldown_steps=3 --max_steps=9,--epochs=1
-    --local_init,--config_file=tiny --keep_n_most_recent_checkpoints=2,--skip_checkpoint
+    --keep_n_most_recent_checkpoints=2,--skip_checkpoint
 """
 
 
