@@ -155,6 +155,8 @@ def from_text(field: Field, text: str) -> Any:
     kind = value_type(field)
     if kind is Path and is_url(text):
         raise InputError(f"must be a local or mounted path, not the URL {location(text)}")
+    if kind in (Path, URL) and not text:  # As an unset variable gives. `Path` would make it ".".
+        raise InputError("must not be empty")
     if kind in (Path, URL):
         return location(text)
     if text == "auto" and takes_auto(field):

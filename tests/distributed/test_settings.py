@@ -187,6 +187,7 @@ def test_fresh_masks_cover_whole_words_if_the_stored_ones_did(settings, assets, 
     ("word", "phrase"),
     [
         ("--output_dir=~nosuchuser/run", "unknown user"),
+        ("--output_dir=", "--output_dir: must not be empty"),
         ("--max_steps=100000000000000000", "at most"),
         ("--max_tokens=9000000000000000000", "a run may have"),
         ("--recipe=s3://KEY:hush@bucket/r.toml", "--recipe: must not hold a password"),
