@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Install and run the tests. Arguments go to pytest.
+# Install and run the tests. Arguments go to pytest, and --all adds the slow tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 . launch/setup.sh dev

@@ -45,6 +45,22 @@ distillation_weight = 1
 """
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests and every case too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--all"):
+        return
+    wanted, left, seen = [], [], set()
+    for item in items:
+        repeats = item.get_closest_marker("first_case") and item.function in seen
+        (left if repeats or item.get_closest_marker("slow") else wanted).append(item)
+        seen.add(item.function)
+    items[:] = wanted
+    config.hook.pytest_deselected(items=left)
+
+
 def documents(count, seed=0, sentences=8):
     """Documents of made-up sentences, all different."""
     rng = random.Random(seed)

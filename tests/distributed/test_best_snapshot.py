@@ -35,6 +35,7 @@ def ruin(step, rank):
 
 
 @pytest.mark.parametrize("teams", [1, 2])
+@pytest.mark.first_case
 def test_the_best_evaluation_is_kept_beside_the_newest(train, run, teams):
     train(teams, **OVERFITS, **ONE, num_teams=teams, num_steps_per_checkpoint=1000).succeeds()
     evaluations = [row for team in range(teams) for row in rows(run, team, "eval_mlm_loss")]
@@ -47,6 +48,7 @@ def test_the_best_evaluation_is_kept_beside_the_newest(train, run, teams):
     assert set(snapshot_folders(run)) == {120, lowest["step"], *flat[-1:]}
 
 
+@pytest.mark.slow
 def test_the_best_outlives_a_kill_and_a_resume(train, run, tmp_path):
     train(**OVERFITS, **ONE, output_dir=tmp_path / "whole").succeeds()
     train(**OVERFITS, **ONE, hook=partial(faults.before_step, 105, 0, faults.die)).is_killed()

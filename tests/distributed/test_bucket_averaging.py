@@ -97,6 +97,7 @@ def meet_at_the_start(folder, pauses, rank):
     faults.slow_steps(pauses, rank)
 
 
+@pytest.mark.first_case
 def test_a_slow_team_gives_fewer_steps_and_both_end_with_the_methods_weights(
     team, tmp_path, place, printed
 ):
@@ -131,6 +132,7 @@ def test_a_slow_team_gives_fewer_steps_and_both_end_with_the_methods_weights(
     assert re.fullmatch(rf" +1 +48 +48 +\d+ +{loss:.3f} .* ago, when it finished", lines[1])
 
 
+@pytest.mark.slow
 def test_teams_come_and_go_and_old_rounds_are_removed(team, tmp_path, s3):
     place = s3.url()
     options = ENDLESS | {"exchange_dir": place, "diloco_checkpoint_rounds": 2, "diloco_deadline": 2}
@@ -159,6 +161,7 @@ def test_teams_come_and_go_and_old_rounds_are_removed(team, tmp_path, s3):
     assert sum(bool(bucket.list(f"updates/{name}")) for name in bucket.list("updates")) <= 7
 
 
+@pytest.mark.slow
 def test_training_goes_on_through_an_outage(team, tmp_path, s3, monkeypatch):
     def steps(index):
         return (tmp_path / str(index) / f"metrics.{index}.jsonl").read_text().count("\n")
@@ -227,6 +230,7 @@ def test_a_job_never_takes_the_weights_of_another_run(team, tmp_path, assets):
 
 
 @pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "an earlier release's"])
+@pytest.mark.slow
 def test_a_new_run_is_kept_out_of_an_old_exchange(team, train, tmp_path, recorded):
     ours, other = tmp_path / "model", tmp_path / "another"
     for seed, model in enumerate((ours, other)):
@@ -251,6 +255,7 @@ def test_a_new_run_is_kept_out_of_an_old_exchange(team, train, tmp_path, recorde
     assert "resuming from" in team(0, **options).succeeds().output
 
 
+@pytest.mark.slow
 def test_a_team_that_begins_again_with_other_settings_is_refused(team, tmp_path, s3):
     options = {"exchange_dir": s3.url(), "pause": 0}
     team(0, output_dir=(url := s3.url()), steps_this_run=2, **options).succeeds()
@@ -291,6 +296,7 @@ def test_the_refusal_of_a_store_without_conditional_writes_leaves_the_users_file
     assert [*store.list("weights"), *store.list("rounds")] == ["best.pt", "notes.txt"]
 
 
+@pytest.mark.slow
 def test_of_many_that_create_a_file_at_once_one_succeeds(place):
     bucket = Store(location(str(place)))
     with ThreadPoolExecutor(8) as pool:

@@ -41,6 +41,7 @@ def phase2(assets):
     return {"phase2": True, "input_file": data, "train_batch_size": 4, "max_steps": 5}
 
 
+@pytest.mark.slow
 def test_another_number_of_ranks_keeps_the_sample_order(train, tmp_path, run, assets):
     options = SWAP | {"config_file": assets / "exact.json", "dynamic_masking": True}
     train(2, output_dir=tmp_path / "whole", **options).succeeds()
@@ -129,6 +130,7 @@ def test_phase_2_keeps_the_moments_and_restarts_the_schedule(resumed, run, phase
     assert rows(run) == table
 
 
+@pytest.mark.slow
 def test_phase_2_resumes_exactly_through_a_second_burn_in(resumed, run, tmp_path, phase1, phase2):
     options = phase2 | {"burnin_steps": 8, "num_steps_per_checkpoint": 2}
     resumed(output_dir=shutil.copytree(phase1, tmp_path / "whole"), **options).succeeds()
@@ -139,6 +141,7 @@ def test_phase_2_resumes_exactly_through_a_second_burn_in(resumed, run, tmp_path
     assert [row["distillation_loss"] > 0 for row in rows(run)[6:]] == [False] * 2 + [True] * 3
 
 
+@pytest.mark.slow
 def test_a_wrong_end_of_phase_1_is_caught(resumed, run, phase2):
     for claimed in (4, 7038):
         resumed(**phase2, phase1_end_step=claimed).is_refused("phase 1 reached step 6")

@@ -17,6 +17,7 @@ from codistill.models.config import parse_config
 
 
 @pytest.mark.parametrize("kind", ["classic", "modern"])
+@pytest.mark.slow
 def test_new_batches_need_no_new_kernels_and_give_the_same_gradients(kind):
     device = accelerator()
     # On a GPU, compiled dropout draws other masks.

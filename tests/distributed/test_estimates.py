@@ -50,6 +50,7 @@ def tensor_bytes(run):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.first_case
 def test_the_bytes_sent_and_saved(name, dry_run, train, run):
     options = METHODS[name]
     text = dry_run(**options)
@@ -72,6 +73,7 @@ def train_and_print_growth(rank, words):
     print(f"grew {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before} KiB")
 
 
+@pytest.mark.slow
 def test_the_memory_that_a_job_adds_to_its_process(dry_run, base_options, run):
     """A forked process starts with other modules than a rank does, so only growth is compared."""
     sized = {"config_file": "mini", "train_batch_size": 96, "max_steps": 3}

@@ -26,6 +26,7 @@ def training(run):
     ],
     ids=["everyone-and-workers", "one-rank", "teams-apart"],
 )
+@pytest.mark.first_case
 def test_a_signal_saves_at_one_step(train, run, tmp_path, number, victims, options):
     options = options | {"max_steps": 1000}
     job = train(4, hook=partial(faults.slow_steps, [0, 0, 0.1, 0.1]), **options)
@@ -41,6 +42,7 @@ def test_a_signal_saves_at_one_step(train, run, tmp_path, number, victims, optio
     assert_same_run(run, tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_team_runs_ahead_of_a_stalled_one_but_not_for_ever(train, run):
     stall = partial(faults.before_step, 2, 1, faults.hang)
     job = train(
@@ -50,6 +52,7 @@ def test_a_team_runs_ahead_of_a_stalled_one_but_not_for_ever(train, run):
     assert len(rows(run, 0)) > 10 and len(rows(run, 1)) == 1
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_ends_the_job_with_what_was_awaited(train):
     job = train(4, hook=partial(faults.before_step, 4, 3, faults.freeze), timeout=6, **SWAP)
     phrases = "--timeout 6 s", "rank(s) 3: dead or frozen", "its team's gradients", "in step 4"
@@ -86,6 +89,7 @@ def test_weights_that_overflow_never_reach_a_snapshot(train, run):
     assert not list(run.glob("snapshots/*/*"))
 
 
+@pytest.mark.slow
 def test_a_second_job_in_one_folder_is_refused(train, run):
     slow = {"hook": partial(faults.slow_steps, [0.1, 0.1]), "max_steps": 10_000}
     first = train(2, **slow)
@@ -111,6 +115,7 @@ def test_rank_0s_seed_is_everyones(train, run, tmp_path):
     assert_same_run(run, tmp_path / "same")
 
 
+@pytest.mark.slow
 def test_a_frozen_store_ends_the_other_ranks(train):
     job = train(2, hook=partial(faults.before_step, 4, 0, faults.freeze), timeout=5, **SWAP)
     job.is_refused("store on rank 0's node does not answer", "--timeout 5 s", ranks=[1])

@@ -156,6 +156,7 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.first_case
 def test_teams_differ_and_equal_the_plain_loops(trained, name):
     ranks = [found[name] for found in trained[1]]
     for own in ranks:

@@ -31,6 +31,7 @@ def environment(launcher, size, rank):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.first_case
 def test_ranks_find_each_other_past_a_dead_jobs_address(train, run, launcher):
     run.mkdir()
     (run / ".address-").write_text(f'{{"host": "127.0.0.1", "port": {free_port()}}}')
@@ -109,6 +110,7 @@ def own_directory(folder, rank):
     os.chdir(folder / str(rank))
 
 
+@pytest.mark.slow
 def test_an_output_folder_that_is_not_shared_is_refused(train, tmp_path):
     job = train(2, hook=partial(own_directory, tmp_path), output_dir="run", **SWAP)
     job.is_refused("rank(s) 1 do not see", "file system that every node shares")
@@ -121,6 +123,7 @@ def children(process):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_two_torchrun_agents_restart_a_killed_rank_and_stop_on_a_signal(
     train, base_options, run, tmp_path
 ):
@@ -160,6 +163,7 @@ def test_two_torchrun_agents_restart_a_killed_rank_and_stop_on_a_signal(
 
 
 @pytest.mark.skipif(os.geteuid() or not shutil.which("ip"), reason="needs root and iproute2")
+@pytest.mark.slow
 def test_gloo_takes_the_interface_that_reaches_the_store(base_options, run):
     """In two network namespaces, where the host's name leads to loopback or nowhere."""
     if subprocess.run(["unshare", "--net", "true"]).returncode:

@@ -43,12 +43,14 @@ def assert_launches(output, most):
 @pytest.mark.parametrize(
     ("kind", "optimizer", "most"), [("classic", "adam", 338), ("modern", "muon", 435)]
 )
+@pytest.mark.slow
 def test_the_kernels_in_a_step(launch, kind, optimizer, most):
     output, metrics = launch(kind, optimizer=optimizer)
     assert_launches(output, most)
     assert 0 < metrics[-1]["mfu"] < 1 and " mfu " in output
 
 
+@pytest.mark.slow
 def test_fixed_shapes_are_compiled_once_as_one_graph_for_each_pass(launch):
     options = {"optimizer": "muon", "fixed_shapes": True, "max_steps": 6, "learning_rate": 0.01}
     options["extra_masking"] = 0  # Each rate of masking has its own shape.

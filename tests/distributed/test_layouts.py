@@ -31,6 +31,7 @@ from codistill.trainer.loop import Trainer
         (4, "classic", SAMPLED, [TP]),
     ],
 )
+@pytest.mark.first_case
 def test_each_layout_matches_the_unsharded_run(
     train, tmp_path, assets, ranks, config, options, layouts
 ):
@@ -43,6 +44,7 @@ def test_each_layout_matches_the_unsharded_run(
         assert_same_to_rounding(tmp_path / str(n), tmp_path / "plain")
 
 
+@pytest.mark.slow
 def test_a_snapshot_moves_between_layouts_with_a_swap_in_flight(train, run, tmp_path, assets):
     options = OVERLAP | {"swap_precision": "fp32", "config_file": assets / "exact.json"}
     train(2, output_dir=tmp_path / "plain", diloco_steps=4, **options).succeeds()

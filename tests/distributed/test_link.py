@@ -143,6 +143,7 @@ def test_later_chunks_of_logits_travel_while_the_loss_works_on_earlier_ones():
     assert on_ranks(2, order_of_events) == ["start start start wait start wait wait wait"] * 2
 
 
+@pytest.mark.slow
 def test_bytes_cross_once_for_a_pair_of_teams_and_stay_flat_in_a_ring(train, tmp_path):
     def sent(ranks, **options):
         run = tmp_path / str(len(list(tmp_path.iterdir())))

@@ -53,12 +53,14 @@ PUBLISHED_DILOCO = {"diloco_steps": 2, "diloco_lr": 0.7, "diloco_momentum": 0.9}
         (4, "exact", SWAP | {"tensor_parallel_size": 2, "fsdp": True} | PUBLISHED_DILOCO),
     ],
 )
+@pytest.mark.first_case
 def test_each_mode_matches_the_equations(train, run, base_options, assets, ranks, config, options):
     files = ",".join(str(assets / f"{name}.json") for name in config.split(","))
     assert_follows_the_equations(train, run, ranks, base_options | options | {"config_file": files})
 
 
 @pytest.mark.parametrize("mode", [SWAP, LOGIT])
+@pytest.mark.first_case
 def test_ranks_and_accumulation_change_nothing(train, tmp_path, assets, mode):
     options = mode | {"config_file": assets / "exact.json", "dynamic_masking": True}
     layouts = {"plain": (2, 1), "ranks": (4, 1), "pieces": (2, 4)}

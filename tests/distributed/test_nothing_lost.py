@@ -75,6 +75,7 @@ def test_a_later_snapshot_behind_a_link_is_not_written_through(train, run, tmp_p
 
 
 @pytest.mark.parametrize(("every", "keep"), [(5, 1), (1, 2)])
+@pytest.mark.first_case
 def test_the_last_snapshot_with_a_finite_loss_survives(train, run, assets, printed, every, keep):
     options = {"optimizer": "adam", "max_steps": 100, "warmup_proportion": 0}
     options |= {"num_steps_per_checkpoint": every, "keep_n_most_recent_checkpoints": keep}
@@ -86,6 +87,7 @@ def test_the_last_snapshot_with_a_finite_loss_survives(train, run, assets, print
     assert evaluate() == evaluate("--step", 10)
 
 
+@pytest.mark.slow
 def test_logs_that_are_moved_away_stop_nothing(train, run, tmp_path):
     (logs := tmp_path / "logs").mkdir()
     job = train(hook=partial(faults.slow_steps, [0.1]), max_steps=30, json_summary=logs / "a.json")
@@ -128,6 +130,7 @@ def limit_files(size):
 
 
 @pytest.mark.parametrize("name", ["prepare", "export", "cache-teacher", "sample-text"])
+@pytest.mark.first_case
 def test_a_write_that_fails_gives_one_line_and_no_partial_file(name, train, run, assets, tmp_path):
     output = tmp_path / "output"
     argv = {

@@ -58,6 +58,7 @@ def first_rows(options, run):
     return spec.samples().read(Request(derive_seed(42, "data", 1, 0), 0, 12))
 
 
+@pytest.mark.slow
 def test_unlike_families_codistil_under_a_teacher(train, run, tmp_path, base_options, folder_of):
     configs = [folder_of(family) / "config.json" for family in ("roberta", "distilbert")]
     options = SWAP | {"config_file": ",".join(map(str, configs)), "teacher": folder_of("mpnet")}
@@ -118,6 +119,7 @@ def test_a_teacher_with_no_head_teaches_at_all_tokens(
     assert last["hidden_loss"] < first["hidden_loss"]
 
 
+@pytest.mark.slow
 def test_a_teacher_with_no_head_is_the_same_in_every_layout(train, tmp_path, assets, folder_of):
     options = {"teacher": folder_of("modernbert", head=False), "config_file": assets / "exact.json"}
     train(1, output_dir=tmp_path / "plain", **options).succeeds()

@@ -79,6 +79,7 @@ def test_one_command_goes_from_text_to_a_better_model(continued, own, run, print
 
 
 @pytest.mark.parametrize("mode", [SWAP, LOGIT])
+@pytest.mark.slow
 def test_teams_resume_exactly_and_prepare_only_once(continued, own, run, tmp_path, mode):
     model = shutil.copytree(own / "roberta", tmp_path / "start")
     options = mode | {"init_checkpoint": model}
@@ -150,6 +151,7 @@ def prepare_slowly(rank):
     text_module.prepare = slow
 
 
+@pytest.mark.slow
 def test_preparing_may_outlast_the_timeout(continued):
     continued(2, hook=prepare_slowly, timeout=10, max_steps=1).succeeds()
 

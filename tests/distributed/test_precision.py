@@ -16,6 +16,7 @@ from codistill.utils import kernels
         {"precision": "fp16", "init_loss_scale": 1024},
     ],
 )
+@pytest.mark.first_case
 def test_half_precision_follows_fp32(train, tmp_path, chosen):
     options = {"online_distillation": "logit", "burnin_steps": 2}
     train(2, output_dir=tmp_path / "full", **options).succeeds()

@@ -290,6 +290,7 @@ def losses(run):
 
 
 @pytest.mark.parametrize("case", MATRIX.values(), ids=MATRIX)
+@pytest.mark.first_case
 def test_training_on_the_device(case, train_on_device, train, run, assets, tmp_path, request):
     options = {"config_file": case.config and assets / f"{case.config}.json"} | case.options
     for name, value in options.items():

@@ -50,6 +50,7 @@ def uninterrupted(job, tmp_path_factory):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.first_case
 def test_killed_in_burn_in_at_its_end_and_between_swaps(job, uninterrupted, run, mode):
     for step in (3, 5, 7, 12):
         job(mode, run, hook=partial(faults.before_step, step, 1, faults.die)).is_killed()
@@ -58,6 +59,7 @@ def test_killed_in_burn_in_at_its_end_and_between_swaps(job, uninterrupted, run,
 
 
 @pytest.mark.parametrize("mode", ["original", "logit", "threes", "overlap"])
+@pytest.mark.slow
 def test_stopped_at_exactly_those_moments(job, uninterrupted, run, mode):
     for step in (1, 4, 5, 7):
         job(mode, run, steps_this_run=step).succeeds()
@@ -75,6 +77,7 @@ def test_stopped_at_exactly_those_moments(job, uninterrupted, run, mode):
     ],
     ids=["team-0-half-written", "team-1-half-written", "no-marker"],
 )
+@pytest.mark.first_case
 def test_killed_in_the_middle_of_a_save(job, uninterrupted, run, fault):
     job("original", run, hook=fault).is_killed()
     output = job("original", run).succeeds().output
@@ -82,6 +85,7 @@ def test_killed_in_the_middle_of_a_save(job, uninterrupted, run, fault):
     assert_same_run(run, uninterrupted("original"))
 
 
+@pytest.mark.slow
 def test_killed_before_the_first_snapshot(job, uninterrupted, run):
     job("logit", run, log_freq=1, hook=partial(faults.before_step, 2, 0, faults.die)).is_killed()
     assert rows(run)
@@ -90,6 +94,7 @@ def test_killed_before_the_first_snapshot(job, uninterrupted, run):
     assert_same_run(run, uninterrupted("logit"))
 
 
+@pytest.mark.slow
 def test_stopped_at_an_epochs_end(job, tmp_path, assets):
     shards = find_shards(str(assets / "phase1")).training
     epoch = sum(block.size for block in Reader(shards, Limits(101, 48, 2)).in_order())
@@ -100,6 +105,7 @@ def test_stopped_at_an_epochs_end(job, tmp_path, assets):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_snapshot_every_step_on_a_slow_disk(job, uninterrupted, run):
     job("logit", run, num_steps_per_checkpoint=1, hook=faults.slow_disk).succeeds()
     assert_same_run(run, uninterrupted("logit"))
@@ -107,6 +113,7 @@ def test_a_snapshot_every_step_on_a_slow_disk(job, uninterrupted, run):
 
 
 @pytest.mark.parametrize("name", ["team.1.state.safetensors", "snapshot.json", "vocab.txt"])
+@pytest.mark.first_case
 def test_a_damaged_newest_snapshot_is_reported_and_kept(job, uninterrupted, run, name):
     job("original", run, steps_this_run=8).succeeds()
     path = snapshot(run).folder / name
@@ -135,6 +142,7 @@ def test_a_full_disk_leaves_older_snapshots_whole(job, uninterrupted, run):
     assert_same_run(run, uninterrupted("original"))
 
 
+@pytest.mark.slow
 def test_resume_step_goes_back_once(job, uninterrupted, run):
     job("original", run, steps_this_run=8).succeeds()
     back = {"resume_from_checkpoint": True, "resume_step": 5}

@@ -69,6 +69,7 @@ def test_one_team_is_killed_and_restarted_while_the_other_loses_no_step(team, tm
     main(["export", str(tmp_path / "1"), "--team=1", f"--output_dir={tmp_path / 'model'}"])
 
 
+@pytest.mark.slow
 def test_a_dead_peers_weights_arrive_whole_and_get_no_younger_on_resume(team, tmp_path):
     team(1, max_steps=5, swap_precision="fp32", pause=0).succeeds()
     for stop in (40, 45):
@@ -88,6 +89,7 @@ def test_three_jobs_and_a_file_of_another_model(team, tmp_path, assets):
     assert rows(tmp_path / "0")[-1]["peers_in_use"] == 1
 
 
+@pytest.mark.slow
 def test_a_peer_that_predicts_much_worse_teaches_nothing(team, tmp_path, s3):
     place = {"exchange_dir": s3.url(), "max_peer_gap": None, "max_staleness": 999}
     team(1, max_steps=3, learning_rate=0, pause=0, **place).succeeds()
@@ -131,6 +133,7 @@ def test_a_folder_that_hangs_stalls_nothing(team, tmp_path):
     assert len(rows(tmp_path / "0")) == 6
 
 
+@pytest.mark.slow
 def test_two_jobs_cannot_be_one_team_or_share_an_output(team, tmp_path):
     first = team(0, max_steps=10**6)
     until((tmp_path / "0" / "metrics.0.jsonl").exists)

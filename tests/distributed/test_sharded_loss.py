@@ -146,6 +146,7 @@ def all_forms(rank, ranks):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.first_case
 def test_values_and_gradients_match_the_dense_loss(ranks):
     assert on_ranks(ranks, all_forms, ranks) == ["checked"] * ranks
 

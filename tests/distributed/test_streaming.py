@@ -34,6 +34,7 @@ def matrices(output):
     return sum(int(line.split()[1]) for line in output.splitlines() if line.startswith("matrices:"))
 
 
+@pytest.mark.slow
 def test_ranks_share_muons_work_in_any_layout(train, assets, run, tmp_path):
     options = MUON | EMA | {"config_file": assets / "exact.json", "hook": print_matrices}
     (alone,) = map(matrices, train(**options).succeeds().outputs)
@@ -54,6 +55,7 @@ def test_ranks_share_muons_work_in_any_layout(train, assets, run, tmp_path):
         (6, MUON | SLICED | FSDP | {"diloco_delay": 2}),
     ],
 )
+@pytest.mark.first_case
 def test_resume_is_exact(train, run, tmp_path, ranks, options):
     train(ranks, **options, output_dir=tmp_path / "whole").succeeds()
     train(ranks, **options, steps_this_run=3).succeeds()

@@ -41,6 +41,7 @@ def predictions(folder):
     ("family", "kind", "precision"),
     [("modernbert", "scores", "bf16"), ("roberta", "scores", "fp16"), ("bert", "tags", "fp32")],
 )
+@pytest.mark.slow
 def test_finetune_follows_the_cpu(on_device, printed, assets, tmp_path, family, kind, precision):
     model = families.save(families.network(family), tmp_path / "model", assets / "phase1")
     train, dev = write_task(tmp_path, kind)
@@ -58,6 +59,7 @@ def test_finetune_follows_the_cpu(on_device, printed, assets, tmp_path, family, 
     assert predictions(tmp_path / "device") == close
 
 
+@pytest.mark.slow
 def test_score_follows_the_cpu(on_device, printed, assets, tmp_path):
     model = families.save(families.network("bert"), tmp_path / "model", assets / "phase1")
     write_task(tmp_path / "tasks" / "intents", "classes")

@@ -73,6 +73,7 @@ def cached(assets, tmp_path):
         (2, "classic", "modern", HIDDEN | LOGIT | ADAM),
     ],
 )
+@pytest.mark.first_case
 def test_distillation_matches_the_equations(
     train, run, base_options, assets, teachers, ranks, teacher, student, options
 ):
@@ -93,6 +94,7 @@ def test_distillation_matches_the_equations(
         (2, "deep", 1, SOFT | OVERLAP | {"swap_precision": "fp32"}),
     ],
 )
+@pytest.mark.first_case
 def test_the_three_places_agree(train, tmp_path, teachers, cached, ranks, teacher, stages, options):
     source = {"teacher": teachers(teacher)}
     places = {
@@ -105,6 +107,7 @@ def test_the_three_places_agree(train, tmp_path, teachers, cached, ranks, teache
         assert_same_to_rounding(tmp_path / name, tmp_path / "beside")
 
 
+@pytest.mark.slow
 def test_every_place_works_with_a_sharded_student(train, tmp_path, teachers, cached):
     source = {"teacher": teachers("deep")}
     train(2, output_dir=tmp_path / "plain", **source, **HIDDEN).succeeds()
@@ -118,6 +121,7 @@ def test_every_place_works_with_a_sharded_student(train, tmp_path, teachers, cac
         assert_same_to_rounding(tmp_path / str(n), tmp_path / "plain")
 
 
+@pytest.mark.slow
 def test_smaller_caches_and_lower_precisions_come_close(train, tmp_path, teachers, cached):
     def loss(name, ranks=1, **place):
         train(ranks, output_dir=tmp_path / f"run-{name}", max_steps=1, **SOFT, **place).succeeds()
@@ -136,6 +140,7 @@ def test_smaller_caches_and_lower_precisions_come_close(train, tmp_path, teacher
     assert loss("bf16-ranks", 3, teacher_ranks=2, **lowered) == beside
 
 
+@pytest.mark.slow
 def test_a_run_with_teacher_ranks_resumes_exactly(train, run, tmp_path, teachers):
     options = HIDDEN | SWAP | {"teacher": teachers("deep"), "teacher_ranks": 2, "max_steps": 40}
     options |= {"num_steps_per_checkpoint": 2}

@@ -76,6 +76,7 @@ def assert_matches(run, plain):
     ],
     ids=["lamb", "adam", "fsdp-muon", "overlap", "logit-streaming", "fsdp-swap-diloco"],
 )
+@pytest.mark.first_case
 def test_a_group_matches_one_rank(train, run, tmp_path, configs, groups, shards, config, options):
     """Dropout draws the same masks too."""
     options = options | {"config_file": configs[config], "eval_steps": 4, "eval_batch_size": 7}
@@ -93,6 +94,7 @@ def test_a_separate_job_ends_with_the_shared_weights(train, run, tmp_path, confi
     assert rows(run)[-1]["round"] > 0 and torch.equal(shared.sort().values, final.sort().values)
 
 
+@pytest.mark.slow
 def test_a_teacher_is_split_beside_the_student_and_in_stages(train, tmp_path, configs, teacher):
     options = {"config_file": configs["classic"], "teacher": teacher, "hidden_weight": 0.5}
     options |= {"max_steps": 3}
@@ -103,6 +105,7 @@ def test_a_teacher_is_split_beside_the_student_and_in_stages(train, tmp_path, co
         assert_matches(run, tmp_path / "plain")
 
 
+@pytest.mark.slow
 def test_a_snapshot_moves_between_layouts(train, run, tmp_path, configs):
     options = {"config_file": configs["exact"], "ema_decay": 0.7}
     train(1, output_dir=tmp_path / "plain", **options).succeeds()
@@ -178,6 +181,7 @@ def print_peak(rank):
     launch.run_rank = run_rank
 
 
+@pytest.mark.slow
 def test_no_rank_holds_a_whole_model(train, run, tmp_path, configs):
     """From start to end: a fresh model, a snapshot, a resumed one, and then that as a teacher."""
     wide = SIZES | {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 6}
@@ -208,6 +212,7 @@ def limit_file_size(rank):
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_while_shards_are_joined_loses_nothing(train, run, tmp_path, configs):
     options = TP_ALL | {"config_file": configs["classic"], "max_steps": 2}
     train(2, output_dir=tmp_path / "whole", **options).succeeds()

@@ -125,6 +125,7 @@ def test_evaluate_agrees_with_the_run_and_with_transformers(finished, assets, pr
     )
 
 
+@pytest.mark.first_case
 def test_training_starts_from_a_hugging_face_folder_or_a_run(finished, train, tmp_path):
     main(["export", str(finished), "--team=0", "--output_dir", str(tmp_path / "model")])
     still = {"config_file": None, "learning_rate": 0, "max_steps": 1, "num_teams": 2}
@@ -210,6 +211,7 @@ def test_the_shipped_recipes_are_valid(recipe):
     )
 
 
+@pytest.mark.slow
 def test_without_torchrun_it_starts_the_teams_and_shows_a_bar_on_a_terminal(base_options, run):
     command = [sys.executable, ROOT / "run_pretraining.py", f"--output_dir={run}"]
     command.append("--report_to=tensorboard")
@@ -230,6 +232,7 @@ def test_without_torchrun_it_starts_the_teams_and_shows_a_bar_on_a_terminal(base
     assert [event.value for event in events] == pytest.approx([row["loss"] for row in rows(run, 1)])
 
 
+@pytest.mark.slow
 def test_the_quick_start_job_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(

@@ -79,6 +79,7 @@ def test_refusals_come_before_any_run(recipe, refused, tmp_path, more, phrase):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_comparison_is_stopped_continued_and_drawn(recipe, tmp_path, assets, printed):
     out, chosen = tmp_path / "out", ["--methods", "all-reduce", "overlap", "--seeds", "1", "2"]
     command = ["compare", *recipe, *chosen, f"--test_file={assets / 'phase2'}"]
@@ -194,6 +195,7 @@ def test_a_runs_report(run, base_options, assets, tmp_path, printed, refused):
     assert "does not exist" in refused("report", run)
 
 
+@pytest.mark.slow
 def test_a_long_runs_page_stays_small_and_ignores_backups(tmp_path, printed):
     noise = np.random.default_rng(0).random(100_000).tolist()
     with (tmp_path / "metrics.0.jsonl").open("w") as file:

@@ -31,7 +31,7 @@ OTHER_PROGRAMS_FLAGS = """
     --nproc-per-node --nnodes --node-rank --master-addr --master-port --standalone --max-restarts
     --shutdown-timeout --signals-to-handle --nodes --ntasks --ntasks-per-node --gpus-per-node
     --cpus-per-task --cpus-per-gpu --time --signal --constraint --upgrade-package --basetemp
-    --help --help-all --no_NAME
+    --all --help --help-all --no_NAME
 """.split()  # noqa: SIM905
 
 
@@ -96,6 +96,7 @@ def run_commands(script, folder):
 
 
 @pytest.mark.parametrize("page", TUTORIALS, ids=name)
+@pytest.mark.first_case
 def test_a_tutorial_runs(page, tmp_path):
     for kind, text in blocks(page):
         if kind == "sh":

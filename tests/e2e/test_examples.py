@@ -24,6 +24,7 @@ def figures(pattern, text):
     return [float(figure) for figure in re.findall(pattern, text)]
 
 
+@pytest.mark.slow
 def test_own_loop_under_torchrun():
     command = torchrun("--standalone", "--nproc-per-node=2", EXAMPLES / "own_loop.py")
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout

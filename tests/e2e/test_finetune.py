@@ -84,6 +84,7 @@ def test_a_run_learns_each_kind_of_task(finetune, pretrained, tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["scores", "tags"])
 @pytest.mark.parametrize("family", families.FAST | families.SLOW)
+@pytest.mark.first_case
 def test_every_family_predicts_the_same_in_transformers(finetune, assets, tmp_path, family, kind):
     network = families.network(family, head=kind == "tags")
     model = families.save(network, tmp_path / "model", assets / "phase1")
@@ -155,6 +156,7 @@ def test_long_rows_are_cut_and_long_sentences_keep_every_word(pretrained, tmp_pa
     assert list(map(len, predictions(tmp_path / "tags"))) == list(map(len, words))
 
 
+@pytest.mark.slow
 def test_each_optimizer_learns_in_its_own_way(finetune, pretrained, tmp_path):
     files = write_task(tmp_path, "scores")
     names = "adam", "lamb", "muon"
@@ -181,6 +183,7 @@ def test_refusals_lose_nothing(refused, pretrained, tmp_path):
     assert not list((tmp_path / "out").iterdir())
 
 
+@pytest.mark.slow
 def test_the_published_tasks_are_read_whole():
     if not (folder := ROOT.parent / "shared" / "tasks").is_dir():
         pytest.skip("no ../shared/tasks")

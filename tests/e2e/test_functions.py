@@ -41,6 +41,7 @@ def test_a_run_equals_the_commands_and_can_be_fine_tuned(
     assert transformers.AutoConfig.from_pretrained(tmp_path / "tuned").num_labels == 3
 
 
+@pytest.mark.slow
 def test_a_fault_within_a_rank_is_raised(base_options, run):
     """The command ends its own process on this one."""
     options = base_options | {"learning_rate": 1e38, "optimizer": "adam"}
@@ -81,6 +82,7 @@ def test_a_bad_keyword_is_named(flags, kind, message):
         codistill.train(**flags)
 
 
+@pytest.mark.slow
 def test_a_job_saves_and_stops_when_its_caller_is_killed(base_options, run):
     flags = {name: str(value) for name, value in base_options.items()}
     flags |= {"output_dir": str(run), "max_steps": 10**6, "num_steps_per_checkpoint": 10**6}
@@ -96,6 +98,7 @@ def test_a_job_saves_and_stops_when_its_caller_is_killed(base_options, run):
     assert snapshot(run).position.step == rows(run)[-1]["step"]
 
 
+@pytest.mark.slow
 def test_in_a_jupyter_kernel(base_options, run, tmp_path, monkeypatch):
     for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name))

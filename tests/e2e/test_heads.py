@@ -101,6 +101,7 @@ def test_export_keeps_the_head(saved, tmp_path, family, head):
         ("scores", "SequenceClassification", {0: "similarity"}),
     ],
 )
+@pytest.mark.first_case
 def test_finetune_goes_on_from_the_head(
     saved, finetune, printed, tmp_path, family, kind, head, labels
 ):
@@ -189,6 +190,7 @@ def test_training_stops_before_it_loses_or_makes_up_a_head(
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "albert"])
+@pytest.mark.first_case
 def test_untrained_weights_outlast_resumes_phases_and_runs(
     saved, train, run, token_shards, tmp_path, family
 ):

@@ -156,6 +156,7 @@ def pretrain():
     ],
     ids=["default", "torchrun", "torchrun-without-usr1", "mpiexec", "srun"],
 )
+@pytest.mark.first_case
 def test_sigterm_saves_under_every_launcher(pretrain, training, run, launcher):
     job = pretrain(launcher, *training)
     until(lambda: steps(run) or job.poll() is not None)
@@ -175,6 +176,7 @@ def test_sigterm_saves_under_every_launcher(pretrain, training, run, launcher):
         pytest.param("srun --ntasks=2 python", 2, id="srun", marks=needs_slurm),
     ],
 )
+@pytest.mark.first_case
 def test_a_signal_to_the_group_leaves_time_to_save(
     pretrain, slow_saver, run, launcher, ranks, name
 ):
@@ -187,6 +189,7 @@ def test_a_signal_to_the_group_leaves_time_to_save(
     assert len(saved(run)) == count(run, "started.*") == ranks
 
 
+@pytest.mark.slow
 def test_a_signal_before_the_ranks_have_handlers_ends_the_job(pretrain, training, run):
     job = pretrain("", *training)
     shell = psutil.Process(job.pid)
@@ -197,6 +200,7 @@ def test_a_signal_before_the_ranks_have_handlers_ends_the_job(pretrain, training
     assert not psutil.wait_procs(processes, timeout=30)[1] and not steps(run)
 
 
+@pytest.mark.slow
 def test_a_signal_that_the_launcher_drops_is_sent_again(pretrain, tmp_path):
     launcher = tmp_path / "srun"
     launcher.write_text(

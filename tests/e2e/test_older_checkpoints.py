@@ -141,6 +141,7 @@ STILL = {"learning_rate": 0, "beta1": 1 - 1e-7, "beta2": 1 - 1e-7, "train_batch_
     ],
     ids=["phase 1", "into phase 2", "in phase 2", "mlperf"],
 )
+@pytest.mark.first_case
 def test_an_old_folder_resumes(run, train, ours, dialect, name, spelling, phase2, updates):
     run.mkdir()
     torch.save(older.checkpoint(model := older.source_model(), 5, spelling, fp16=True), run / name)
@@ -156,6 +157,7 @@ def test_an_old_folder_resumes(run, train, ours, dialect, name, spelling, phase2
 
 
 @pytest.mark.parametrize(("optimizer", "burnin"), [("lamb", 2), ("adam", 5)])
+@pytest.mark.slow
 def test_both_pfnet_teams_resume_with_their_peers(run, train, ours, optimizer, burnin):
     """With a burn-in of 5 the file's peer was never trained, so the live one must be fetched."""
     run.mkdir()
@@ -175,6 +177,7 @@ def test_both_pfnet_teams_resume_with_their_peers(run, train, ours, optimizer, b
             assert_identical(state[f"codistiller.peer.{1 - team}.{name}"], weight)
 
 
+@pytest.mark.slow
 def test_nvidias_init_checkpoint_brings_its_moments(tmp_path, run, train, ours):
     torch.save(older.checkpoint(model := older.source_model(), 5), path := tmp_path / "ckpt_5.pt")
     options = {"init_checkpoint": path, "resume_from_checkpoint": True, "max_steps": 1}

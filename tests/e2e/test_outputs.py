@@ -77,6 +77,7 @@ def dies_before(rank, name, cache, function, *arguments):
     function(*arguments)
 
 
+@pytest.mark.slow
 def test_what_a_killed_job_left_is_not_whole_and_is_replaced(place, cache):
     Ranks(1, dies_before, "d.txt", cache, write, place).is_killed()
     assert Store(place).exists("a.txt") and not holds(place, "a.txt")
@@ -86,6 +87,7 @@ def test_what_a_killed_job_left_is_not_whole_and_is_replaced(place, cache):
 
 
 @pytest.mark.parametrize("name", ["notes/mine.txt", "a.txt", "d.txt"])
+@pytest.mark.first_case
 def test_files_that_the_user_adds_after_a_kill_stay(place, cache, name):
     Ranks(1, dies_before, "d.txt", cache, write, place).is_killed()
     Store(place).write(name, b"m")

@@ -234,6 +234,7 @@ def test_both_phases_hold_out_the_same_text(tmp_path):
     assert shared == {PAD, CLS, SEP}
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_when_the_text_grows_tenfold(tmp_path, assets):
     script = (
         "import sys; from codistill.cli import main; main(sys.argv[1:]);"

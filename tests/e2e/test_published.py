@@ -27,6 +27,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
         ("answerdotai/ModernBERT-base", (90, 21), 5e-3),
     ],
 )
+@pytest.mark.first_case
 def test_logits_and_gradients_match_transformers(hub, name, lengths, error):
     folder = hub(name)
     ours = open_model(name).model()
@@ -43,6 +44,7 @@ def test_a_process_asks_the_hub_once_for_a_model(hub, monkeypatch):
 
 @pytest.mark.parametrize("name", [MINILM, "sentence-transformers/all-mpnet-base-v2"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_sentence_models_states_match_transformers(hub, name):
     theirs, given = transformers.AutoModel.from_pretrained(hub(name)).eval(), padded_rows(30_000)
     ours = open_model(name).model(needs_head=False)
@@ -50,6 +52,7 @@ def test_a_sentence_models_states_match_transformers(hub, name):
     assert_near(states, families.states(theirs, given), "states")
 
 
+@pytest.mark.slow
 def test_a_sentence_model_teaches_a_shallow_copy_that_keeps_its_modules(
     hub, train, run, assets, tmp_path
 ):

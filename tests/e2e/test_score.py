@@ -81,6 +81,7 @@ def test_one_table_with_json_and_a_page(command, models, tasks, tmp_path, printe
     assert f"{100 * mean:.1f} ± " in page and (out / "scores.png").exists()
 
 
+@pytest.mark.slow
 def test_it_goes_on_and_repeats_only_what_changed(
     command, models, tasks, tmp_path, printed, monkeypatch
 ):
@@ -164,6 +165,7 @@ def test_the_likelier_sentence_wins_and_a_tie_is_half_right(command, models, tas
     assert trial["metrics"] == {"accuracy": 0.5, "right.csv": 1, "tied.csv": 0.5, "wrong.csv": 0}
 
 
+@pytest.mark.slow
 def test_compare_ends_with_scores_and_report_draws_them(
     base_options, tasks, tmp_path, printed, refused
 ):

@@ -161,6 +161,7 @@ def test_a_missing_bucket_is_named_and_not_made(s3, train):
     assert [each["Name"] for each in s3.client().list_buckets()["Buckets"]] == [s3.bucket]
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_upload_resumes_from_the_snapshot_before(s3, train, url, expected, tmp_path):
     train(hook=partial(dies_uploading, "step-00000004/team.0.state")).is_killed()
     assert steps(s3, url) == [2]
@@ -176,12 +177,14 @@ def test_a_kill_in_mid_upload_resumes_from_the_snapshot_before(s3, train, url, e
     assert s3.names(url) == before
 
 
+@pytest.mark.slow
 def test_the_same_machine_sends_what_a_killed_job_left(s3, train, url, expected, tmp_path):
     train(hook=partial(dies_uploading, "step-00000004/team.0.state")).is_killed()
     assert f"resuming from {url}/snapshots/step-00000004" in train().succeeds().output
     assert_same_run(s3.download(url, tmp_path / "copy"), expected)
 
 
+@pytest.mark.slow
 def test_training_goes_on_through_an_outage(s3, train, url, expected, tmp_path):
     gate = tmp_path / "gate"
     job = train(hook=partial(pauses, 2, gate), keep_n_most_recent_checkpoints=1)
@@ -200,6 +203,7 @@ def test_training_goes_on_through_an_outage(s3, train, url, expected, tmp_path):
     assert_same_run(s3.download(url, tmp_path / "copy"), expected)
 
 
+@pytest.mark.slow
 def test_a_store_that_hangs_does_not_fill_the_disk(s3, train, url, tmp_path):
     gate = tmp_path / "gate"
     options = {"num_steps_per_checkpoint": 1, "keep_n_most_recent_checkpoints": 1}
@@ -218,6 +222,7 @@ def test_a_store_that_hangs_does_not_fill_the_disk(s3, train, url, tmp_path):
     assert steps(s3, url) == [12]
 
 
+@pytest.mark.slow
 def test_nodes_need_no_shared_disk(s3, train, url, tmp_path):
     train(2, output_dir=tmp_path / "expected", **TEAMS).succeeds()
     for attempt, stop in (("a", 4), ("b", -1)):
@@ -227,6 +232,7 @@ def test_nodes_need_no_shared_disk(s3, train, url, tmp_path):
     assert_same_run(s3.download(url, tmp_path / "copy"), tmp_path / "expected")
 
 
+@pytest.mark.slow
 def test_a_later_job_takes_the_run_over(s3, train, url, expected, tmp_path):
     gate = tmp_path / "gate"
     first = train(hook=partial(pauses, 2, gate))
@@ -240,6 +246,7 @@ def test_a_later_job_takes_the_run_over(s3, train, url, expected, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["team.0.model.safetensors", "snapshot.json", ".jsonl"])
+@pytest.mark.slow
 def test_an_upload_that_outlasts_the_next_job_changes_nothing(s3, train, url, tmp_path, ending):
     gate, options = tmp_path / "gate", {"max_steps": 2, "allow_changes": "all"}
     first = train(hook=partial(hangs_uploading, ending, gate), **options)
@@ -251,6 +258,7 @@ def test_an_upload_that_outlasts_the_next_job_changes_nothing(s3, train, url, tm
     assert s3.names(url) == before
 
 
+@pytest.mark.slow
 def test_the_best_snapshot_stays_when_another_machine_resumes(s3, train, url, tmp_path):
     # The shards have stored masks, which a high rate soon learns by heart.
     options = {"optimizer": "adam", "learning_rate": 0.03, "max_steps": 120, "eval_steps": 10}
@@ -273,6 +281,7 @@ def test_the_users_own_job_file_is_not_overwritten(s3, train, url):
     assert s3.names(url) == before
 
 
+@pytest.mark.slow
 def test_a_damaged_snapshot_is_set_aside(s3, train, expected, tmp_path):
     damaged = shutil.copytree(expected, tmp_path / "damaged")
     part = "snapshots/step-00000006/team.0.model.safetensors"
@@ -287,6 +296,7 @@ def test_a_damaged_snapshot_is_set_aside(s3, train, expected, tmp_path):
     assert_same_run(copy, expected)
 
 
+@pytest.mark.slow
 def test_commands_read_a_run_in_a_store(s3, finished, expected, assets, printed, refused, tmp_path):
     url, shards, model = finished[0], s3.upload(assets / "phase1"), s3.url()
     assert f"exported {url}/snapshots/step-00000006" in printed(
@@ -324,6 +334,7 @@ def test_a_dry_run_writes_nothing_to_the_store(s3, finished, train):
     assert s3.names(url) == before
 
 
+@pytest.mark.slow
 def test_text_trains_from_a_stored_model_and_is_exported(s3, train, url, assets, tmp_path):
     tokens = {"shard_format": "tokens", "vocab_file": assets / "phase1" / "vocab.txt"}
     prepare(assets / "text.txt", output_dir=tmp_path / "shards", max_seq_length=24, **tokens)

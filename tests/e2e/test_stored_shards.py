@@ -80,6 +80,7 @@ def assert_same_rows(ours, theirs):
 
 
 @pytest.mark.parametrize("pattern", ["", "/*", "/**/*training*", "/a*", "/a/*.hdf5", "/all.zip"])
+@pytest.mark.first_case
 def test_a_source_names_the_same_shards_and_rows_as_on_a_disk(s3, assets, tmp_path, pattern):
     folder = tmp_path / "corpus"
     for name in ("a", "a-b", "b/c"):
@@ -159,6 +160,7 @@ def test_a_shard_that_is_replaced_is_refused(s3, tmp_path, replacement):
     assert read_ranges([Range(newer, 0, 1)]) == [b"b"]
 
 
+@pytest.mark.slow
 def test_a_read_waits_for_the_store_to_come_back(s3, tmp_path, monkeypatch):
     file, restart = one_file(s3, tmp_path, b"content"), threading.Thread(target=s3.start)
     monkeypatch.setattr(streaming.logger, "warning", lambda _: restart.start())

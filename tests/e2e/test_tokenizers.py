@@ -98,6 +98,7 @@ def test_ids_equal_those_of_transformers(kind, records, tmp_path):
         "sentence-transformers/all-mpnet-base-v2",
     ],
 )
+@pytest.mark.slow
 def test_published_tokenizers(name, records, tmp_path):
     try:
         open_vocabulary(name)

@@ -122,6 +122,7 @@ def offline_runs(run):
     return found
 
 
+@pytest.mark.slow
 def test_teams_lie_side_by_side_and_a_resumed_run_continues(train, run, server, environment):
     hook = environment(MLFLOW_TRACKING_URI=server, MLFLOW_EXPERIMENT_NAME="teams")
     for stop in (3, 6):
@@ -190,6 +191,7 @@ def test_a_server_that_never_answers_holds_nothing_up(name, tmp_path, environmen
     assert sink.process.poll() is not None and "lacks 1000 row(s)" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_crash_is_reported_and_repeated_steps_are_sent_again(tmp_path, server, environment):
     environment(MLFLOW_TRACKING_URI=server, MLFLOW_EXPERIMENT_NAME="crash")
 
