@@ -16,7 +16,7 @@ from codistill.optim.config import OptimizerConfig, PrecisionConfig, ScheduleCon
 from codistill.sync.config import DiLoCoConfig
 from codistill.teacher.config import TeacherConfig
 from codistill.utils.errors import InputError, did_you_mean
-from codistill.utils.layers import DEFAULT, Origin
+from codistill.utils.layers import DEFAULT, Origin, idle_notice
 from codistill.utils.options import SEED_LIMITS, Condition, build, fields, free, values
 from codistill.utils.urls import Location
 
@@ -110,9 +110,7 @@ class TrainConfig:
     def no_effect(self, reason: str, *names: str) -> list[str]:
         """A notice of any of these options that the user has set."""
         every = values(self)
-        named = (name for name in names if every[name] and self.origin(name).by_user)
-        given = [self.origin(name).refer(name) for name in named]
-        return [f"{', '.join(given)}: no effect, since {reason}"] if given else []
+        return idle_notice(self.origins, reason, (name for name in names if every[name]))
 
     def extra_masking_at(self, phase_step: int) -> float:
         flat, start = self.schedule.flat_steps, 0

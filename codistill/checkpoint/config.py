@@ -12,6 +12,7 @@ _DATA_OPTIONS = {"text", "input_weights", "max_seq_length", "masked_lm_prob"}
 _NEW_MODEL = Condition(
     lambda o: not (o.init_checkpoint or o.init_teacher_layers), "to a model that starts untrained"
 )
+PHASE2 = Condition(lambda o: o.phase2, "with --phase2")
 _SAVES = Condition(lambda o: not o.skip_checkpoint, "without --skip_checkpoint")
 
 
@@ -73,7 +74,7 @@ class CheckpointConfig:
         "the step that phase 1 must have reached",
         None,
         least=1,
-        when=Condition(lambda o: o.phase2, "with --phase2"),
+        when=PHASE2,
     )
 
     @property

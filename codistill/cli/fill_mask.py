@@ -4,18 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codistill.cli.model_choice import ModelChoice
-from codistill.utils.errors import InputError, no_effect
+from codistill.utils.errors import InputError
 from codistill.utils.flags import parse
-from codistill.utils.options import option
+from codistill.utils.options import Condition, option
 
-_PROMPT_TOKENS, _EXAMPLES = 32, 5
+_PROMPT_TOKENS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(ModelChoice):
     text: tuple[str, ...] = option("sentences that contain [MASK]", (), positional=True)
     input_file: str | None = option("take sentences from these held-out shards instead", None)
-    num_examples: int | None = option(f"how many to take (default: {_EXAMPLES})", None, least=1)
+    num_examples: int = option(
+        "how many to take", 5, least=1, when=Condition(lambda o: o.input_file, "with --input_file")
+    )
 
 
 def run(argv: Sequence[str]) -> None:
@@ -26,8 +28,6 @@ def run(argv: Sequence[str]) -> None:
 
     if not config.text and not config.input_file:
         raise InputError("give sentences that contain [MASK], or an --input_file")
-    if config.num_examples and not config.input_file:
-        no_effect("num_examples", "it applies only with --input_file")
     saved = config.open()
     if saved.vocabulary is None:
         raise InputError(
@@ -41,8 +41,6 @@ def run(argv: Sequence[str]) -> None:
         shards = evaluation_shards(config.input_file, saved.vocabulary, saved.origin)
         limits = limits_of(saved.config, vocabulary=saved.vocabulary)
         length = min(_PROMPT_TOKENS, limits.max_length)
-        rows = held_out_rows(
-            shards, limits, config.num_examples or _EXAMPLES, batch_size=1, length=length
-        )
+        rows = held_out_rows(shards, limits, config.num_examples, batch_size=1, length=length)
         for ids, answer in held_out_prompts(rows, saved.vocabulary):
             print(f"{show_predictions(model, saved.vocabulary, ids)}   (it was: {answer})")

@@ -43,7 +43,8 @@ def resolve_settings(
     typed = read_flags(TrainConfig, said.flags, "train", about)
     dialect = Layer(said.origin, read_flags(TrainConfig, said.defaults, "train").values)
     recipes = open_recipes(typed)
-    chosen = Settings(TrainConfig, [*_recipe_layers(recipes, typed), typed])
+    command = [*_recipe_layers(recipes, typed), typed]
+    chosen = Settings(TrainConfig, command)
     check_required(chosen, "train")
     if bool(chosen.values.get("text")) == bool(chosen.values.get("input_file")):
         raise InputError(
@@ -63,7 +64,7 @@ def resolve_settings(
     with naming_origins(settings.origins):
         config = build(TrainConfig, settings.values | {"origins": settings.origins})
         config = _with_ranks(config)
-        config = _as_meant(config, said, [dialect, *_recipe_layers(recipes, typed), typed])
+        config = _as_meant(config, said, [dialect, *command])
     for note in said.notes:
         report(note)
     return config

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from codistill.checkpoint.config import PHASE2
 from codistill.utils.options import Condition, free, option
 
 UNUSED = ("max_predictions_per_seq", "bert_model", "local_rank")
@@ -19,7 +20,7 @@ class LegacyConfig:
     restart_bias_correction: bool = option(
         "count updates from zero again in phase 2",
         False,
-        when=Condition(lambda o: o.phase2, "with --phase2"),
+        when=PHASE2,
     )
     init_moments: bool = free(
         "take an older --init_checkpoint's moments too",

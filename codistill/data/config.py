@@ -11,6 +11,7 @@ from typing import Literal
 from codistill.data.prepare_config import (
     ENCODING_ERRORS_HELP,
     ENCODING_HELP,
+    NO_TOKENIZER,
     TEXT_KEY_HELP,
     TOKENIZER_HELP,
     EncodingErrors,
@@ -55,7 +56,7 @@ class DataConfig:
         "the shards' vocab.txt (default: the one beside them)",
         None,
         replaces=["tokenizer"],
-        when=Condition(lambda o: not o.tokenizer, "without --tokenizer"),
+        when=NO_TOKENIZER,
     )
     vocab_size: int | None = option(
         "the size of the vocabulary to train (default: one that suits the text and the model)",

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Literal
 
 from codistill.utils.errors import InputError, logger
-from codistill.utils.layers import DEFAULT, Origin
+from codistill.utils.layers import Origin, idle_notice
 from codistill.utils.options import SEED_LIMITS, Condition, option
 from codistill.utils.urls import Location
 
 LayoutName = Literal["auto", "wrapped", "sentences", "paragraphs"]
 EncodingErrors = Literal["strict", "replace"]
 
+NO_TOKENIZER = Condition(lambda o: not o.tokenizer, "without --tokenizer")
 PAIR_OPTIONS = ("dupe_factor", "short_seq_prob", "max_predictions_per_seq")
 
 TOKENIZER_HELP = "a Hugging Face name, a folder or a tokenizer.json"
@@ -45,7 +46,7 @@ class PrepareConfig:
     vocab_file: Path | None = option(
         "train none, but use this vocab.txt",
         None,
-        when=Condition(lambda o: not o.tokenizer, "without --tokenizer"),
+        when=NO_TOKENIZER,
     )
     shard_format: Literal["pairs", "tokens"] | None = option(
         "masked sentence pairs, or plain tokens for a model with no next-sentence head "
@@ -84,9 +85,8 @@ class PrepareConfig:
 
     def note_unused(self, reason: str, *names: str) -> None:
         """Name any of these options that the user has set."""
-        given = [self.origins[n].refer(n) for n in names if self.origins.get(n, DEFAULT).by_user]
-        if given:
-            logger.warning(f"{', '.join(given)}: no effect, since {reason}")
+        for notice in idle_notice(self.origins, reason, names):
+            logger.warning(notice)
 
     @property
     def predictions_per_seq(self) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from codistill.checkpoint.huggingface import match_weights
 from codistill.checkpoint.loading import SavedModel
+from codistill.checkpoint.migrate import migrated
 from codistill.checkpoint.resume import ResumePoint
 from codistill.checkpoint.snapshot import KINDS, config_setting
 from codistill.checkpoint.source import SourceFiles
@@ -187,7 +188,7 @@ class TeamModels:
 def _outdated(resume: ResumePoint, now: dict) -> tuple[str, ...]:
     """The prefixes of the saved state that this job has no use for."""
     assert resume.snapshot is not None
-    then = {"diloco_reduce_scatter": False} | resume.snapshot.settings
+    then = migrated(resume.snapshot.settings)
     # What was on its way to or from other teams. Nothing is lost, since it is sent afresh.
     prefixes = ["codistiller.peer.", "diloco.outgoing."] * resume.regrouped
     if any(then.get(f"diloco_{key}") != now[f"diloco_{key}"] for key in _FRAGMENT_FORMAT):

@@ -71,7 +71,8 @@ def _shards(
         for folder in (each for each in made if made[each] == text):
             return folder
     name = re.sub(r"[^\w.-]+", "_", paths[0].resolve().name) or "text"
-    tokens = vocabulary.fingerprint if vocabulary else (data.vocab_size, _most_tokens(config))
+    most = len(vocabulary) if vocabulary else _most_tokens(config)
+    tokens = vocabulary.fingerprint if vocabulary else (data.vocab_size, most)
     place = Path(_SHARDS, _digest([text, tokens])[:12], name)
     if run / place in made:
         return run / place
@@ -88,7 +89,6 @@ def _shards(
         encoding_errors=data.encoding_errors,
         origins={name: config.origin(name) for name in ("text_key", "encoding", "encoding_errors")},
     )
-    most = len(vocabulary) if vocabulary else _most_tokens(config)
     # Shards with no digest may hold other text out, so a run that began on them must keep them.
     for older in (each for each in made if vocabulary and not made[each]):
         with tempfile.TemporaryDirectory() as scratch:  # Holding text out may drop some lines.

@@ -35,15 +35,10 @@ def parse(
     return resolve(kind, [read_flags(kind, argv, command, about, unknown)], command)
 
 
-def resolve(
-    kind: type[Config],
-    layers: Sequence[Layer],
-    command: str,
-    report: Callable[[str], None] = logger.warning,
-) -> Config:
+def resolve(kind: type[Config], layers: Sequence[Layer], command: str) -> Config:
     settings = Settings(kind, layers)
     check_required(settings, command)
-    settings.drop_idle(report)
+    settings.drop_idle(logger.warning)
     with naming_origins(settings.origins):
         return options.build(kind, settings.values | {"origins": settings.origins})
 

@@ -77,6 +77,12 @@ class Settings:
                 report(f"{origin.refer(name)}: no effect, since it applies only {condition.words}")
 
 
+def idle_notice(origins: Mapping[str, Origin], reason: str, names: Iterable[str]) -> list[str]:
+    """One notice for those of these options that the user gave, or none."""
+    given = [origins[name].refer(name) for name in names if origins.get(name, DEFAULT).by_user]
+    return [f"{', '.join(given)}: no effect, since {reason}"] if given else []
+
+
 @contextmanager
 def naming_origins(origins: Mapping[str, Origin]) -> Iterator[None]:
     """Make a refusal say who chose each option that it names, unless the user typed it."""
