@@ -12,12 +12,12 @@ from torch import Tensor
 from work import RATE, Work, train_module_for
 
 from codistill.data.rows import Rows
+from codistill.distributed.host import reuse_freed_memory
 from codistill.models.batch import Batch
 from codistill.models.config import ModernConfig
+from codistill.ops.cpu.matmul import PREFERS_ONEDNN
 from codistill.optim.precision import DTYPES, autocast
-from codistill.trainer.train_module import StepBatch
-from codistill.utils.cpu_matmul import PREFERS_ONEDNN
-from codistill.utils.host import reuse_freed_memory
+from codistill.training.step import StepBatch
 
 Step = Callable[[Rows], None]
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForMaskedLM
 
-from codistill.data.hdf5 import Limits
 from codistill.data.rows import Rows
-from codistill.data.shards import find_shards, shards_vocabulary
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import find_shards, shards_vocabulary
 from codistill.eval.held_out import held_out_rows
-from codistill.utils.files import read_json
+from codistill.storage.files import read_json
 
 
 @torch.no_grad()

@@ -16,12 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
-from codistill.data.hdf5 import Limits, append_rows
 from codistill.data.rows import concatenate
-from codistill.data.shards import Reader, find_shards
+from codistill.data.shards.hdf5 import Limits, append_rows
+from codistill.data.shards.reader import Reader, find_shards
+from codistill.distributed.host import available_cores
 from codistill.storage.hub import locate
 from codistill.storage.local import atomic
-from codistill.utils.host import available_cores
 
 TEACHER = "google-bert/bert-base-uncased"
 

@@ -19,11 +19,11 @@ from pathlib import Path
 from typing import Any
 
 from codistill.checkpoint.loading import open_model
-from codistill.eval.finetune import measure
 from codistill.eval.progress import Progress
-from codistill.eval.task_config import FinetuneConfig, TaskConfig
-from codistill.eval.tasks import Split, Task, read_task
 from codistill.experiments.scoring import build_finetuner
+from codistill.finetuning.config import FinetuneConfig, TaskConfig
+from codistill.finetuning.tasks import Split, Task, read_task
+from codistill.finetuning.train import measure
 from codistill.storage.hub import locate
 
 FILES = {

@@ -10,7 +10,7 @@ from torch import Tensor
 from codistill.data.rows import Rows
 from codistill.models.config import BertConfig
 from codistill.models.flops import linears
-from codistill.utils.cpu_matmul import library_for
+from codistill.ops.cpu.matmul import library_for
 
 
 def products_alone(

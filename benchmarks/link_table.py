@@ -7,7 +7,7 @@ from codistill.comm.codec import encoded_size
 from codistill.comm.payloads import default_tokens, row_bytes
 from codistill.models.build import build_meta_model
 from codistill.models.config import read_config
-from codistill.utils.presets import find_preset
+from codistill.options.presets import find_preset
 
 VOCABULARY, BATCH, MASKED, PERIOD = 30522, 64, 19, 50
 SEQUENCES_A_SECOND = {"base": 1800, "large": 580}

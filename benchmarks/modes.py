@@ -13,7 +13,7 @@ from work import RATE, train_module_for
 
 from codistill.distributed.teams import accelerator
 from codistill.models.batch import Batch
-from codistill.trainer.train_module import StepBatch
+from codistill.training.step import StepBatch
 
 SWAP = {"online_distillation": "original", "distillation_steps": 1 << 30}
 MODES: dict[str, dict[str, Any]] = {

@@ -13,12 +13,12 @@ from pathlib import Path
 from jobs import torchrun, training_rows
 from throughput import spread
 
-from codistill.data.hdf5 import Limits
 from codistill.data.loader import Request, Samples, prefetch
 from codistill.data.masking import Masker
-from codistill.data.shards import Reader, find_shards
-from codistill.data.text import find_text_files, read_documents, sentences_of
-from codistill.data.vocabulary import Vocabulary
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import Reader, find_shards
+from codistill.data.text.documents import find_text_files, read_documents, sentences_of
+from codistill.data.tokenizer.vocabulary import Vocabulary
 from codistill.models.batch import Batch
 
 BATCH_SIZE, BATCHES = 128, 1000

@@ -27,7 +27,7 @@ from codistill.checkpoint.loading import open_model
 from codistill.distributed.teams import accelerator
 from codistill.models.batch import Batch
 from codistill.optim.precision import autocast
-from codistill.trainer.train_module import StepBatch
+from codistill.training.step import StepBatch
 
 Inputs = dict[str, np.ndarray]
 """What transformers' collator makes: `input_ids`, `attention_mask` and `labels`."""

@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import codistill
-from codistill.utils.host import reuse_freed_memory
+from codistill.distributed.host import reuse_freed_memory
 
 STUDENT_WIDTH, TEACHER_WIDTH = 256, 768
 WORKS = {30_522: 1024, 250_002: 512}  # The rows for each vocabulary.

@@ -22,9 +22,9 @@ import torch
 
 from codistill.cli.train import parse_train_config
 from codistill.storage.store import Store
+from codistill.storage.urls import location
 from codistill.sync.ledger import Ledger, Record, Update, Work
-from codistill.trainer.loop import Trainer
-from codistill.utils.urls import location
+from codistill.training.loop import Trainer
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import harness  # type: ignore[import-not-found]

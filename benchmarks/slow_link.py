@@ -20,7 +20,7 @@ from link import launch, limit
 from work import RATE, Work, train_module_for
 
 from codistill.models.batch import Batch
-from codistill.trainer.train_module import StepBatch
+from codistill.training.step import StepBatch
 
 WORK = Work("tiny", batch_size=16, length=64, padding=0)
 PERIOD = 50

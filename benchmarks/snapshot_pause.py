@@ -17,7 +17,7 @@ from jobs import sample_shards
 
 from codistill.cli import main as codistill
 from codistill.distributed.environment import launched
-from codistill.trainer.loop import Trainer
+from codistill.training.loop import Trainer
 
 
 def timed_rank() -> None:

@@ -18,13 +18,13 @@ import torch
 from jobs import sample_shards
 
 from codistill.cli.train import parse_train_config
-from codistill.data import streaming
-from codistill.data.hdf5 import Limits, append_rows
 from codistill.data.loader import Request
-from codistill.data.shards import Reader, find_shards
-from codistill.data.tokenizer import open_vocabulary
-from codistill.data.tokens import Header, write_shard
-from codistill.trainer.spec import build_run_spec
+from codistill.data.shards import streaming
+from codistill.data.shards.hdf5 import Limits, append_rows
+from codistill.data.shards.reader import Reader, find_shards
+from codistill.data.shards.tokens import Header, write_shard
+from codistill.data.tokenizer.finding import open_vocabulary
+from codistill.spec.run import build_run_spec
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from s3 import S3Server  # type: ignore[import-not-found]

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from throughput import spread
 
-from codistill.data.hdf5 import Limits
 from codistill.data.loader import Request
-from codistill.data.split import excerpts
-from codistill.data.text import find_text_files, read_documents
-from codistill.data.tokenizer import open_vocabulary
-from codistill.data.tokens import Header
-from codistill.data.vocabulary import Vocabulary
+from codistill.data.prepare.split import excerpts
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.tokens import Header
+from codistill.data.text.documents import find_text_files, read_documents
+from codistill.data.tokenizer.finding import open_vocabulary
+from codistill.data.tokenizer.vocabulary import Vocabulary
 from codistill.data.windows import TokenSamples
 from codistill.models.batch import Batch
 

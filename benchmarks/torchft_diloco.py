@@ -18,7 +18,7 @@ from torchft.local_sgd import DiLoCo  # type: ignore[import-not-found]
 from codistill import cli
 from codistill.config import TrainConfig
 from codistill.sync.base import ParameterSync
-from codistill.trainer import builders
+from codistill.training import builders
 
 LIGHTHOUSE_PORT, STORE_PORT, FRAGMENTS = 29510, 29511, 2
 

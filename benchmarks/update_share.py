@@ -9,7 +9,7 @@ from work import RATE, train_module_for
 
 from codistill.distributed.teams import accelerator
 from codistill.models.batch import Batch
-from codistill.trainer.train_module import StepBatch
+from codistill.training.step import StepBatch
 
 
 def main() -> None:

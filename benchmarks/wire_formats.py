@@ -11,7 +11,7 @@ from torch import Tensor
 from codistill.checkpoint.loading import open_model
 from codistill.comm import codec
 from codistill.comm.payloads import default_tokens
-from codistill.data.shards import find_shards
+from codistill.data.shards.reader import find_shards
 from codistill.eval.held_out import held_out_rows
 from codistill.losses import dense
 from codistill.models.base import Bert

@@ -13,12 +13,12 @@ from codistill.distributed.runtime import configure_runtime
 from codistill.models.base import Bert
 from codistill.models.build import build_model
 from codistill.models.config import BertConfig, read_config
-from codistill.trainer.builders import build_train_module
-from codistill.trainer.models import TeamModels
-from codistill.trainer.parallelize import ParallelDims
-from codistill.trainer.train_module import TrainModule
-from codistill.utils.options import build
-from codistill.utils.presets import find_preset
+from codistill.options.fields import build
+from codistill.options.presets import find_preset
+from codistill.parallel.replica import ParallelDims
+from codistill.spec.models import TeamModels
+from codistill.training.builders import build_train_module
+from codistill.training.step import TrainModule
 
 RATE, VOCABULARY = 1e-4, 30522
 

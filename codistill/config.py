@@ -10,15 +10,15 @@ from codistill.compat.config import UNUSED, LegacyConfig
 from codistill.data.config import DataConfig, StorageConfig
 from codistill.distill.config import DistillConfig
 from codistill.distributed.config import ParallelConfig, RuntimeConfig, ranks_per_team
+from codistill.errors import InputError, did_you_mean
 from codistill.eval.config import EvalConfig
 from codistill.metrics.config import MetricsConfig
 from codistill.optim.config import OptimizerConfig, PrecisionConfig, ScheduleConfig
+from codistill.options.fields import SEED_LIMITS, Condition, build, fields, free, values
+from codistill.options.layers import DEFAULT, Origin, idle_notice
+from codistill.storage.urls import Location
 from codistill.sync.config import DiLoCoConfig
 from codistill.teacher.config import TeacherConfig
-from codistill.utils.errors import InputError, did_you_mean
-from codistill.utils.layers import DEFAULT, Origin, idle_notice
-from codistill.utils.options import SEED_LIMITS, Condition, build, fields, free, values
-from codistill.utils.urls import Location
 
 STORED = Origin("the stored run")
 TRAINED = Origin("the default for trained weights")

@@ -16,8 +16,8 @@ from typing import Any
 
 import codistill
 from codistill.cli import COMMANDS
-from codistill.utils import options
-from codistill.utils.urls import URL
+from codistill.options import fields as options
+from codistill.storage.urls import URL
 
 REFERENCE = Path(__file__).parent / "reference"
 NOTICE = "<!-- Written by docs/generate.py from the code. Do not edit it by hand. -->"

@@ -8,8 +8,8 @@ import sys
 import numpy as np
 
 from codistill.checkpoint.loading import open_model
-from codistill.eval.finetune import vocabulary_of
 from codistill.eval.held_out import evaluate, evaluation_shards, held_out_rows
+from codistill.finetuning.train import vocabulary_of
 from codistill.models.config import limits_of
 
 

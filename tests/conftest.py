@@ -179,8 +179,8 @@ def s3():
 @pytest.fixture(scope="session")
 def hub():
     """Fetch a model from Hugging Face, or skip the test where that is not possible."""
+    from codistill.errors import InputError
     from codistill.storage.hub import locate
-    from codistill.utils.errors import InputError
 
     def fetch(name):
         try:

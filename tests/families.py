@@ -4,7 +4,7 @@ import torch
 import transformers
 from conftest import CLASSIC, NO_DROPOUT
 
-from codistill.data.tokenizer import find_vocabulary
+from codistill.data.tokenizer.finding import find_vocabulary
 
 _USUAL = CLASSIC | NO_DROPOUT
 _OFFSET = _USUAL | {"pad_token_id": 0, "type_vocab_size": 1}

@@ -11,8 +11,8 @@ import torch
 from codistill.checkpoint import writer
 from codistill.checkpoint.snapshot import Snapshot
 from codistill.distributed.teams import accelerator
-from codistill.trainer.loop import Trainer
-from codistill.trainer.train_module import TrainModule
+from codistill.training.loop import Trainer
+from codistill.training.step import TrainModule
 
 
 def die():

@@ -21,11 +21,11 @@ import torch.distributed as dist
 from codistill.checkpoint.search import candidates
 from codistill.checkpoint.snapshot import Snapshot
 from codistill.cli import main
-from codistill.utils.options import values
+from codistill.options.fields import values
 
 CONTEXT = multiprocessing.get_context("forkserver")
 # A rank that had to import transformers would spend five times as long on that as on its job.
-PRELOAD = ["codistill.cli.train", "codistill.trainer.launch", "torch._dynamo"]
+PRELOAD = ["codistill.cli.train", "codistill.job.launch", "torch._dynamo"]
 PRELOAD += ["pytest", "hypothesis", "transformers.modeling_utils"]
 CONTEXT.set_forkserver_preload(PRELOAD)
 PATIENCE = 90

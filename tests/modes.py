@@ -8,8 +8,8 @@ from harness import flags, flat, rows, snapshot, weights
 from codistill.checkpoint.names import to_transformers
 from codistill.cli.train import parse_train_config
 from codistill.data.loader import Request
-from codistill.trainer.spec import build_run_spec
-from codistill.utils.seeds import derive_seed
+from codistill.data.seeds import derive_seed
+from codistill.spec.run import build_run_spec
 
 SWAP = {"online_distillation": "original", "burnin_steps": 2, "distillation_steps": 3}
 LOGIT = {"online_distillation": "logit", "burnin_steps": 2}

@@ -5,10 +5,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from codistill.data.hdf5 import Limits
 from codistill.data.loader import Samples
 from codistill.data.rows import Rows
-from codistill.data.shards import Reader, find_shards
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import Reader, find_shards
 from codistill.losses import Term, head_loss
 
 

@@ -16,7 +16,7 @@ import transformers
 from codistill.cli.train import parse_train_config
 from codistill.data.loader import Request
 from codistill.data.rows import Rows
-from codistill.trainer.spec import RunSpec, build_run_spec
+from codistill.spec.run import RunSpec, build_run_spec
 
 
 def as_inputs(rows: Rows) -> dict[str, torch.Tensor]:

@@ -25,7 +25,7 @@ COMMON = (
 )
 HEADER = "held_out_loss,ensemble_loss,seconds,cross_team_bytes,downstream,curve,flags"
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["codistill.trainer.launch", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["codistill.job.launch", "torch._dynamo"])
 
 
 def _rank(environment: dict[str, str], arguments: list[str], log: Path) -> None:

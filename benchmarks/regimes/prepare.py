@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from codistill import cli
-from codistill.data.text import find_text_files, read_documents, sentences_of
+from codistill.data.text.documents import find_text_files, read_documents, sentences_of
 
 SENTENCES_IN_A_PASSAGE, HELD_OUT_PASSAGES, SCARCE_PASSAGES = 20, 100, 20
 COMMON = "--max_seq_length=32 --masked_lm_prob=0.2 --test_fraction=0 --text_layout=sentences"

@@ -13,13 +13,13 @@ from codistill.api.process import run_command
 from codistill.cli import export as export_command
 from codistill.cli import finetune as finetune_command
 from codistill.config import TrainConfig
-from codistill.data.prepare_config import PrepareConfig
+from codistill.data.prepare.config import PrepareConfig
+from codistill.errors import InputError, did_you_mean
 from codistill.metrics.jsonl import metrics_files, rows_until
+from codistill.options.fields import fields, value_type
 from codistill.storage.copies import local_copy
-from codistill.utils.errors import InputError, did_you_mean
-from codistill.utils.files import read_json
-from codistill.utils.options import fields, value_type
-from codistill.utils.urls import location
+from codistill.storage.files import read_json
+from codistill.storage.urls import location
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -16,12 +16,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from codistill.data.seeds import derive_seed
 from codistill.distill.codistiller import Codistiller
 from codistill.distributed.teams import Teams
+from codistill.errors import InputError, logger
 from codistill.storage.local import atomic, safetensors_path
 from codistill.sync.diloco import DiLoCo
-from codistill.utils.errors import InputError, logger
-from codistill.utils.seeds import derive_seed
 
 STATE_FILE = "codistill.safetensors"
 FORMAT_VERSION = 1

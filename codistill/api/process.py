@@ -19,8 +19,8 @@ from typing import IO, TextIO
 import psutil
 
 from codistill.cli import main
-from codistill.utils.errors import InputError
-from codistill.utils.host import child_environment
+from codistill.distributed.host import child_environment
+from codistill.errors import InputError
 
 _POLL_SECONDS = 0.1
 _KEPT_CHARACTERS = 20_000

@@ -9,10 +9,10 @@ from codistill.checkpoint.migrate import migrated
 from codistill.checkpoint.resume import ResumePoint
 from codistill.checkpoint.snapshot import Snapshot
 from codistill.distill.config import DistillConfig
+from codistill.errors import InputError
 from codistill.optim.config import ScheduleConfig
+from codistill.options.fields import build, fields
 from codistill.sync.config import DiLoCoConfig
-from codistill.utils.errors import InputError
-from codistill.utils.options import build, fields
 
 # Phase 2 is there to change the data, the batch and the schedule, but not these.
 _KEPT_ACROSS_PHASES = {

@@ -7,9 +7,9 @@ from pathlib import Path
 from codistill.checkpoint.best import Choice, best_first
 from codistill.checkpoint.search import candidates
 from codistill.checkpoint.snapshot import DamagedSnapshotError, Snapshot, is_partial
+from codistill.errors import InputError, logger
 from codistill.metrics.jsonl import metrics_files, rows_until
 from codistill.storage.copies import fetch
-from codistill.utils.errors import InputError, logger
 
 
 @dataclass(frozen=True)

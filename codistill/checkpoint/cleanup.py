@@ -7,9 +7,9 @@ from pathlib import Path
 from codistill.checkpoint.best import best_first, has_diverged
 from codistill.checkpoint.snapshot import MARKER, UNFINISHED, Snapshot, snapshot_folders
 from codistill.checkpoint.source import SOURCE_FILE
-from codistill.data.vocabulary import VOCABULARY_FILES
+from codistill.data.tokenizer.vocabulary import VOCABULARY_FILES
+from codistill.errors import InputError, logger
 from codistill.storage.store import Store
-from codistill.utils.errors import InputError, logger
 
 _SCRATCH = re.compile(r"\.tmp\w{6}")  # safetensors' own
 _PART = re.compile(r"team\.(0|[1-9]\d*)\.(model|state)\.safetensors")

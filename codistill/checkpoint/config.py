@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from codistill.options.fields import Condition, free, option
 from codistill.storage.copies import working_folder
-from codistill.utils.options import Condition, free, option
-from codistill.utils.urls import URL, Location
+from codistill.storage.urls import URL, Location
 
 _DATA_OPTIONS = {"text", "input_weights", "max_seq_length", "masked_lm_prob"}
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from codistill.checkpoint.huggingface import write_folder
 from codistill.checkpoint.loading import SavedModel
 from codistill.checkpoint.names import encoder_prefix, to_transformers
-from codistill.data.vocabulary import Vocabulary
+from codistill.data.tokenizer.vocabulary import Vocabulary
+from codistill.distributed.host import exit_on_signal
+from codistill.errors import logger
 from codistill.models.families import BertConfig, ModernConfig, RobertaConfig
 from codistill.storage.outputs import output_folder
-from codistill.utils.errors import logger
-from codistill.utils.host import exit_on_signal
-from codistill.utils.urls import Location
+from codistill.storage.urls import Location
 
 
 def export(saved: SavedModel, place: Location) -> None:

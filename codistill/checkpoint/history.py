@@ -8,11 +8,11 @@ from codistill.checkpoint.migrate import migrated
 from codistill.checkpoint.resume import committed
 from codistill.checkpoint.search import candidates
 from codistill.checkpoint.snapshot import RUN_FILES, RUN_RECORD
+from codistill.errors import InputError, explain
 from codistill.metrics.jsonl import metrics_files, rows_until
 from codistill.storage.copies import local_copy, named_as
 from codistill.storage.store import Store
-from codistill.utils.errors import InputError, explain
-from codistill.utils.urls import Location
+from codistill.storage.urls import Location
 
 
 class StoredOptions(NamedTuple):

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from codistill.checkpoint.names import from_transformers
 from codistill.checkpoint.pickles import load_pickle
+from codistill.errors import InputError, abridged
 from codistill.models.build import build_meta_model
 from codistill.models.config import BertConfig, read_config
+from codistill.storage.files import read_json
 from codistill.storage.local import atomic, safetensors_path, write_json
-from codistill.utils.errors import InputError, abridged
-from codistill.utils.files import read_json
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 

@@ -17,15 +17,15 @@ from codistill.checkpoint.huggingface import match_weights, read_folder
 from codistill.checkpoint.search import candidates
 from codistill.checkpoint.source import SourceFiles
 from codistill.checkpoint.task_head import TaskHead
-from codistill.data.tokenizer import find_vocabulary
-from codistill.data.vocabulary import Vocabulary
+from codistill.data.tokenizer.finding import find_vocabulary
+from codistill.data.tokenizer.vocabulary import Vocabulary
 from codistill.distributed.dtensor import fill_weights
+from codistill.errors import InputError
 from codistill.models.base import Bert
 from codistill.models.build import allocate, build_blank_model, build_meta_model
 from codistill.models.config import BertConfig
 from codistill.models.families import ModernConfig
 from codistill.storage.hub import locate
-from codistill.utils.errors import InputError
 
 _MOST_MAPPED_BYTES = 64 << 20
 

@@ -30,8 +30,8 @@ from codistill.checkpoint.snapshot import (
     snapshot_name,
 )
 from codistill.checkpoint.stored import StoredRun
+from codistill.errors import InputError, explain, logger
 from codistill.storage.local import remove_scratch, write_text
-from codistill.utils.errors import InputError, explain, logger
 
 GROWING_FILES = (
     RUN_RECORD,

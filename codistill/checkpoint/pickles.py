@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from codistill.utils.errors import InputError
+from codistill.errors import InputError
 
 _MOST_STAND_INS = 64
 

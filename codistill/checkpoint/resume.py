@@ -9,9 +9,9 @@ from codistill.checkpoint.config import CheckpointConfig
 from codistill.checkpoint.search import candidates, newest_whole
 from codistill.checkpoint.snapshot import RUN_FILES, RunRecord, Snapshot, TrainState
 from codistill.distributed.startup import Share
+from codistill.errors import InputError
 from codistill.models.config import BertConfig, parse_config
 from codistill.storage.copies import local_copy, named_as
-from codistill.utils.errors import InputError
 
 OtherFormat = Callable[[Path, int | None], tuple[Snapshot, list[str]] | None]
 """From a folder and any step, to another trainer's checkpoint there and the notes on it."""

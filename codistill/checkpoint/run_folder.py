@@ -17,12 +17,12 @@ from codistill.checkpoint.snapshot import (
     snapshot_name,
     step_of,
 )
+from codistill.errors import InputError, logger
 from codistill.metrics.jsonl import metrics_files
+from codistill.storage.files import read_json
 from codistill.storage.local import lock, write_json
 from codistill.storage.store import Store
-from codistill.utils.errors import InputError, logger
-from codistill.utils.files import read_json
-from codistill.utils.urls import Location
+from codistill.storage.urls import Location
 
 FORMAT_VERSION = 1
 

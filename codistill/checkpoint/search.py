@@ -11,8 +11,8 @@ from codistill.checkpoint.snapshot import (
     snapshot_folders,
 )
 from codistill.distributed.startup import Share, alone
+from codistill.errors import InputError, abridged
 from codistill.storage.copies import fetch
-from codistill.utils.errors import InputError, abridged
 
 
 def candidates(path: Path, step: int | None = None) -> list[Path]:

@@ -14,14 +14,14 @@ from torch import Tensor
 from codistill.checkpoint.huggingface import read_safetensors
 from codistill.checkpoint.migrate import migrated
 from codistill.checkpoint.source import SOURCE_FILE
-from codistill.data.vocabulary import VOCABULARY_FILES
+from codistill.data.tokenizer.vocabulary import VOCABULARY_FILES
+from codistill.errors import InputError
 from codistill.models.config import BertConfig, parse_config
 from codistill.optim.config import ScheduleConfig
+from codistill.options.fields import build
+from codistill.storage.files import read_json
 from codistill.storage.local import write_json
 from codistill.storage.store import Store
-from codistill.utils.errors import InputError
-from codistill.utils.files import read_json
-from codistill.utils.options import build
 
 FORMAT_VERSION = 2
 RUN_RECORD = "run.json"

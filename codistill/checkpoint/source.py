@@ -10,12 +10,12 @@ from typing import Any, Self
 import safetensors.torch
 from torch import Tensor
 
+from codistill.errors import InputError
 from codistill.models.fallback_config import lasting_keys
 from codistill.models.families import BertConfig
+from codistill.storage.files import parse_text, read_json, read_text
 from codistill.storage.hub import SENTENCE_FILES
 from codistill.storage.local import atomic
-from codistill.utils.errors import InputError
-from codistill.utils.files import parse_text, read_json, read_text
 
 SOURCE_FILE = "source.v1.zip"
 """In a snapshot."""

@@ -7,10 +7,10 @@ is committed as on a disk: by a marker that is written last, and removed first.
 from dataclasses import dataclass
 
 from codistill.checkpoint.snapshot import MARKER, UNFINISHED, Snapshot, snapshot_name, step_of
+from codistill.errors import InputError
 from codistill.storage.claim import Claim
 from codistill.storage.store import Store, list_files
-from codistill.utils.errors import InputError
-from codistill.utils.urls import URL
+from codistill.storage.urls import URL
 
 JOB_RECORD = "job.json"
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from codistill.utils.errors import abridged
+from codistill.errors import abridged
 
 _LAYERS = ("classifier", "pre_classifier", "qa_outputs", "sequence_summary", "logits_proj")
 _KINDS = {

@@ -31,11 +31,11 @@ from codistill.checkpoint.snapshot import (
 )
 from codistill.checkpoint.source import SOURCE_FILE, SourceFiles
 from codistill.checkpoint.streamed import save_streamed
-from codistill.data.vocabulary import VOCABULARY_FILES, Vocabulary
+from codistill.data.tokenizer.vocabulary import VOCABULARY_FILES, Vocabulary
 from codistill.distributed.dtensor import whole
+from codistill.errors import InputError
 from codistill.metrics.jsonl import metrics_path
 from codistill.storage.local import atomic, remove_scratch, sync
-from codistill.utils.errors import InputError
 
 Part = Mapping[Kind, Mapping[str, Tensor]]
 _SKIPPED = "loss_scale.skipped_in_a_row"

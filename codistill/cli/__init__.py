@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from codistill import __version__
-from codistill.utils.errors import MEMORY_REMEDY, InputError, did_you_mean, explain, logger
-from codistill.utils.flags import check_urls, overridden
+from codistill.errors import MEMORY_REMEDY, InputError, did_you_mean, explain, logger
+from codistill.options.flags import check_urls, overridden
 
 COMMANDS = {
     "prepare": "turn text into a vocabulary and training shards",

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codistill.cli.model_choice import ModelChoice
+from codistill.errors import no_effect
+from codistill.options.flags import parse
 from codistill.teacher.config import CacheConfig
-from codistill.utils.errors import no_effect
-from codistill.utils.flags import parse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +27,9 @@ def run(argv: Sequence[str]) -> None:
     from codistill.distributed.environment import launched
     from codistill.distributed.runtime import configure_runtime
     from codistill.distributed.teams import accelerator
+    from codistill.spec.teacher import describe_teacher, has_fingerprint
     from codistill.teacher.cache import cached_fingerprint
     from codistill.teacher.caching import cache_folder, fill_cache
-    from codistill.trainer.teacher import describe_teacher, has_fingerprint
 
     rank, ranks, local_rank = me[:3] if (me := launched()) else (0, 1, 0)
     configure_runtime(RuntimeConfig(), device := accelerator())

@@ -13,12 +13,12 @@ from codistill.cli.settings import resolve_settings
 from codistill.cli.train import parse_train_config
 from codistill.config import TrainConfig
 from codistill.distributed.environment import launched
-from codistill.eval.task_config import SuiteConfig
+from codistill.errors import InputError, logger
 from codistill.experiments.methods import BASELINES, MODES, Variant, choose_methods
-from codistill.utils.errors import InputError, logger
-from codistill.utils.flags import parse
-from codistill.utils.layers import Layer, Origin
-from codistill.utils.options import SEED_LIMITS, option
+from codistill.finetuning.config import SuiteConfig
+from codistill.options.fields import SEED_LIMITS, option
+from codistill.options.flags import parse
+from codistill.options.layers import Layer, Origin
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import chain
 
 from codistill.cli.model_choice import ModelChoice
+from codistill.errors import InputError, logger, no_effect
 from codistill.optim.config import PrecisionName
-from codistill.utils.errors import InputError, logger, no_effect
-from codistill.utils.flags import parse
-from codistill.utils.options import option
+from codistill.options.fields import option
+from codistill.options.flags import parse
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +26,8 @@ class Config(ModelChoice):
 
 def run(argv: Sequence[str]) -> None:
     config = parse(Config, argv, "evaluate", __doc__)
-    from codistill.data.shards import find_shards, shards_vocabulary
-    from codistill.data.vocabulary import check_same_vocabulary
+    from codistill.data.shards.reader import find_shards, shards_vocabulary
+    from codistill.data.tokenizer.vocabulary import check_same_vocabulary
     from codistill.distributed.teams import accelerator
     from codistill.eval.held_out import evaluate, held_out_rows
     from codistill.metrics.jsonl import finite

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codistill.cli.model_choice import ModelChoice
-from codistill.utils.flags import parse
-from codistill.utils.options import option
-from codistill.utils.urls import Location
+from codistill.options.fields import option
+from codistill.options.flags import parse
+from codistill.storage.urls import Location
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from codistill.cli.model_choice import ModelChoice
-from codistill.utils.errors import InputError
-from codistill.utils.flags import parse
-from codistill.utils.options import Condition, option
+from codistill.errors import InputError
+from codistill.options.fields import Condition, option
+from codistill.options.flags import parse
 
 _PROMPT_TOKENS = 32
 

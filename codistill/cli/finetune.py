@@ -10,14 +10,14 @@ from pathlib import Path
 
 from codistill.cli.model_choice import ModelChoice
 from codistill.distributed.environment import launched
-from codistill.eval.task_config import FinetuneConfig, TaskConfig
+from codistill.distributed.host import exit_on_signal
+from codistill.errors import InputError, abridged, logger, no_effect
+from codistill.finetuning.config import FinetuneConfig, TaskConfig
+from codistill.options.fields import SEED_LIMITS, changed, option
+from codistill.options.flags import parse
+from codistill.storage.files import content_suffix
 from codistill.storage.local import write_json, write_text
 from codistill.storage.outputs import output_folder
-from codistill.utils.errors import InputError, abridged, logger, no_effect
-from codistill.utils.files import content_suffix
-from codistill.utils.flags import parse
-from codistill.utils.host import exit_on_signal
-from codistill.utils.options import SEED_LIMITS, changed, option
 
 FORMAT_VERSION = 1
 
@@ -34,7 +34,7 @@ def run(argv: Sequence[str]) -> None:
     config = parse(Config, argv, "finetune", __doc__)
     refuse_launcher("finetune")
     from codistill.eval.progress import Progress
-    from codistill.eval.tasks import read_task
+    from codistill.finetuning.tasks import read_task
 
     task, progress = read_task(config.task), Progress("fine-tuning")
     progress.note(task.describe())
@@ -44,9 +44,9 @@ def run(argv: Sequence[str]) -> None:
         for flag in sorted(changed(config.task).keys() & {"encoding", "encoding_errors"}):
             no_effect(flag, "Parquet and Arrow files are always UTF-8")
     with exit_on_signal(), output_folder(config.output_dir) as scratch:
-        from codistill.eval.finetune import baseline, idle_options, measure
-        from codistill.eval.own_head import left_behind
         from codistill.experiments.scoring import build_finetuner
+        from codistill.finetuning.own_head import left_behind
+        from codistill.finetuning.train import baseline, idle_options, measure
 
         finetuner = build_finetuner(config.open(), config.finetune)
         for flag, reason in idle_options(config.finetune, finetuner.saved, task).items():

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from codistill.utils.flags import parse
-from codistill.utils.options import option
-from codistill.utils.urls import Location
+from codistill.options.fields import option
+from codistill.options.flags import parse
+from codistill.storage.urls import Location
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,6 @@ class Config:
 
 def run(argv: Sequence[str]) -> None:
     config = parse(Config, argv, "inspect", __doc__)
-    from codistill.trainer.inspection import inspect
+    from codistill.job.inspection import inspect
 
     sys.exit(int(inspect(config.path, config.config_file)))

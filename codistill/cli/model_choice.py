@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from codistill.utils.errors import InputError, logger
-from codistill.utils.options import option
+from codistill.errors import InputError, logger
+from codistill.options.fields import option
 
 if TYPE_CHECKING:
     from codistill.checkpoint.loading import SavedModel
@@ -28,9 +28,9 @@ class ModelChoice:
     ) -> "SavedModel":
         """The vocabulary of any `shards` tells how much of an older checkpoint's is padding."""
         from codistill.compat.loading import LegacyHints, refuse_config_file
-        from codistill.data.shards import shards_vocabulary
-        from codistill.data.tokenizer import open_vocabulary
-        from codistill.data.vocabulary import check_given_vocabulary
+        from codistill.data.shards.reader import shards_vocabulary
+        from codistill.data.tokenizer.finding import open_vocabulary
+        from codistill.data.tokenizer.vocabulary import check_given_vocabulary
 
         vocabulary = open_vocabulary(self.vocab_file) if self.vocab_file else None
         known = vocabulary or (shards_vocabulary(shards) if shards else None)

@@ -9,9 +9,9 @@ For example, with a new tokenizer that suits the text, or with a published model
 from collections.abc import Sequence
 
 from codistill.cli.recipes import open_recipes
-from codistill.data.prepare_config import PrepareConfig as Config
-from codistill.utils.errors import logger
-from codistill.utils.flags import read_flags, resolve
+from codistill.data.prepare.config import PrepareConfig as Config
+from codistill.errors import logger
+from codistill.options.flags import read_flags, resolve
 
 
 def run(argv: Sequence[str]) -> None:
@@ -24,6 +24,6 @@ def run(argv: Sequence[str]) -> None:
             )
     layers = [recipe.layer(Config, "prepare") for recipe in recipes]
     config = resolve(Config, [*layers, typed], "prepare")
-    from codistill.data.prepare import prepare
+    from codistill.data.prepare.run import prepare
 
     print(f"{config.output_dir}: {prepare(config)}")

@@ -7,11 +7,11 @@ from dataclasses import Field, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from codistill.utils.errors import InputError, did_you_mean
-from codistill.utils.files import parse_text, read_text
-from codistill.utils.layers import Layer, Origin
-from codistill.utils.options import fields, from_text, value_type
-from codistill.utils.presets import find_preset, listed_paths
+from codistill.errors import InputError, did_you_mean
+from codistill.options.fields import fields, from_text, value_type
+from codistill.options.layers import Layer, Origin
+from codistill.options.presets import find_preset, listed_paths
+from codistill.storage.files import parse_text, read_text
 
 TABLES = ("prepare", "phase2", "compare")
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from codistill.errors import InputError
+from codistill.options.fields import option
+from codistill.options.flags import parse
 from codistill.storage.copies import local_copy, named_as
-from codistill.utils.errors import InputError
-from codistill.utils.flags import parse
-from codistill.utils.options import option
-from codistill.utils.urls import URL, Location
+from codistill.storage.urls import URL, Location
 
 
 @dataclass(frozen=True, kw_only=True)

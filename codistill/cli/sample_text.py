@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from codistill.errors import InputError
+from codistill.options.fields import option
+from codistill.options.flags import parse
 from codistill.storage.local import write_text
-from codistill.utils.errors import InputError
-from codistill.utils.flags import parse
-from codistill.utils.options import option
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Config:
 
 def run(argv: Sequence[str]) -> None:
     output = parse(Config, argv, "sample-text", __doc__).output
-    from codistill.data.sample_text import sample_documents
+    from codistill.data.text.sample import sample_documents
 
     if output.exists():
         raise InputError(f"{output} already exists; choose another name")

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 
 from codistill.cli.finetune import refuse_launcher
 from codistill.cli.model_choice import ModelChoice
-from codistill.eval.task_config import FinetuneConfig, SuiteConfig
-from codistill.utils.errors import InputError, no_effect
-from codistill.utils.flags import parse
-from codistill.utils.host import exit_on_signal
-from codistill.utils.options import SEED_LIMITS, changed, option
+from codistill.distributed.host import exit_on_signal
+from codistill.errors import InputError, no_effect
+from codistill.finetuning.config import FinetuneConfig, SuiteConfig
+from codistill.options.fields import SEED_LIMITS, changed, option
+from codistill.options.flags import parse
 
 if TYPE_CHECKING:
     from codistill.checkpoint.loading import SavedModel
-    from codistill.eval.suite import Suite
+    from codistill.experiments.suite import Suite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,11 +41,11 @@ def run(argv: Sequence[str]) -> None:
     if not config.seeds:
         raise InputError("--seeds needs at least one number")
     from codistill.checkpoint.search import candidates
-    from codistill.eval.own_head import check_head
-    from codistill.eval.suite import read_suite
-    from codistill.eval.tasks import Task
     from codistill.experiments.results import markdown
     from codistill.experiments.scoring import check_folder, entrants, score
+    from codistill.experiments.suite import read_suite
+    from codistill.finetuning.own_head import check_head
+    from codistill.finetuning.tasks import Task
     from codistill.storage.hub import locate
 
     check_folder(config.output_dir)
@@ -66,8 +66,8 @@ def run(argv: Sequence[str]) -> None:
 
 def _name_idle_flags(config: Config, models: "list[SavedModel]", suite: "Suite") -> None:
     """A flag has an effect if it has one on any model and task."""
-    from codistill.eval.finetune import idle_options
-    from codistill.eval.tasks import Task
+    from codistill.finetuning.tasks import Task
+    from codistill.finetuning.train import idle_options
 
     tasks = [task for task in suite.values() if isinstance(task, Task)]
     if config.suite.max_pairs and len(tasks) == len(suite):

@@ -2,7 +2,7 @@
 
     defaults < what the model and data imply < a dialect < the stored run < recipes < command line
 
-What depends on the size of the data is implied later, by `trainer/implied.py`.
+What depends on the size of the data is implied later, by `spec/implied.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,11 +15,11 @@ from codistill.compat.dialects import OLDER_DEFAULTS, Translation, translate
 from codistill.config import STORED, TRAINED, TrainConfig
 from codistill.data.config import DataConfig, StorageConfig
 from codistill.distributed.environment import launched
-from codistill.utils import presets
-from codistill.utils.errors import InputError
-from codistill.utils.flags import check_required, given_values, read_flags
-from codistill.utils.layers import COMMAND_LINE, Layer, Origin, Settings, naming_origins
-from codistill.utils.options import build, fields
+from codistill.errors import InputError
+from codistill.options import presets
+from codistill.options.fields import build, fields
+from codistill.options.flags import check_required, given_values, read_flags
+from codistill.options.layers import COMMAND_LINE, Layer, Origin, Settings, naming_origins
 
 if TYPE_CHECKING:
     from codistill.checkpoint.history import StoredOptions

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
+from codistill.errors import InputError
 from codistill.metrics.status import read_statuses
+from codistill.options.fields import option
+from codistill.options.flags import parse
 from codistill.storage.store import Store
-from codistill.utils.errors import InputError
-from codistill.utils.flags import parse
-from codistill.utils.options import option
-from codistill.utils.urls import Location
+from codistill.storage.urls import Location
 
 _COLUMNS = {
     "step": ("step", "{:,.0f}"),

@@ -17,8 +17,8 @@ from collections.abc import Callable, Sequence
 
 from codistill.cli.settings import resolve_settings
 from codistill.config import TrainConfig as Config
-from codistill.utils.errors import logger
-from codistill.utils.flags import overridden
+from codistill.errors import logger
+from codistill.options.flags import overridden
 
 
 def parse_train_config(
@@ -30,6 +30,6 @@ def parse_train_config(
 def run(argv: Sequence[str]) -> None:
     notes = overridden(argv)
     config = parse_train_config(argv, notes.append)
-    from codistill.trainer.launch import launch
+    from codistill.job.launch import launch
 
     launch(config, argv, notes)

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from codistill.comm.formats import WeightFormat
 from codistill.distributed.dtensor import fill, is_sharded, whole
-from codistill.utils.transfer import send, to_host
+from codistill.ops.transfer import send, to_host
 
 _WIDTHS = {"fp32": 4, "bf16": 2, "int8": 1}
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from codistill.distributed.teams import Teams
-from codistill.utils.transfer import send, to_host
+from codistill.ops.transfer import send, to_host
 
 
 class Transfer(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from codistill.comm.compression import CHUNK, Compressor
 from codistill.comm.link import Link, Transfer
-from codistill.utils.transfer import send, to_host
+from codistill.ops.transfer import send, to_host
 
 
 class AllGather:

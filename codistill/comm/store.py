@@ -14,9 +14,9 @@ from torch import Tensor
 
 from codistill.comm.formats import WeightFormat
 from codistill.comm.messages import HEADER_ROOM, UnusableError, is_packed, pack, unpack
+from codistill.storage.background import BackgroundWorker, Notices
 from codistill.storage.store import Store
-from codistill.utils.background import BackgroundWorker, Notices
-from codistill.utils.urls import Location
+from codistill.storage.urls import Location
 
 
 class WeightMessage(NamedTuple):

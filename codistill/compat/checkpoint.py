@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from codistill.checkpoint.pickles import load_pickle
-from codistill.utils.errors import InputError, logger
+from codistill.errors import InputError, logger
 
 _FILE_NAME = re.compile(r"(?P<prefix>phase[12]_)?ckpt_(?P<count>\d+)\.pt(\.(?P<team>\d+))?")
 _MOMENT_NAMES = [("exp_avg", "exp_avg_sq"), ("momentum", "velocity"), ("next_m", "next_v")]

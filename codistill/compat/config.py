@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from codistill.checkpoint.config import PHASE2
-from codistill.utils.options import Condition, free, option
+from codistill.options.fields import Condition, free, option
 
 UNUSED = ("max_predictions_per_seq", "bert_model", "local_rank")
 

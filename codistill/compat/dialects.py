@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from codistill.utils.errors import InputError
-from codistill.utils.flags import Parser, argument_type, as_flags
-from codistill.utils.layers import Origin, Settings
-from codistill.utils.options import number
+from codistill.errors import InputError
+from codistill.options.fields import number
+from codistill.options.flags import Parser, argument_type, as_flags
+from codistill.options.layers import Origin, Settings
 
 # Their spelling, and the flags of ours that stand for it.
 _RENAMED = {

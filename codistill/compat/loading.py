@@ -13,14 +13,14 @@ from codistill.checkpoint.search import candidates
 from codistill.compat.checkpoint import Checkpoint, checkpoint_files
 from codistill.compat.names import from_legacy, vocabulary_rows
 from codistill.compat.tensorflow import find_prefix, read_tensorflow
-from codistill.data.tokenizer import find_vocabulary
-from codistill.data.vocabulary import Vocabulary
+from codistill.data.tokenizer.finding import find_vocabulary
+from codistill.data.tokenizer.vocabulary import Vocabulary
+from codistill.errors import InputError
 from codistill.models.config import MOST_PADDING, BertConfig, read_config
+from codistill.options.presets import find_preset
 from codistill.storage.copies import named_as
 from codistill.storage.hub import locate
-from codistill.utils.errors import InputError
-from codistill.utils.presets import find_preset
-from codistill.utils.urls import URL, location
+from codistill.storage.urls import URL, location
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from codistill.errors import logger
 from codistill.metrics.jsonl import finite
 from codistill.metrics.sinks import MetricsSink, Row
 from codistill.optim.schedule import Schedule
 from codistill.storage.local import writing
-from codistill.utils.errors import logger
 
 
 def legacy_sinks(

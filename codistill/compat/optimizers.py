@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from codistill.utils.errors import InputError
+from codistill.errors import InputError
 
 
 class BertAdam(torch.optim.AdamW):

@@ -17,8 +17,8 @@ from codistill.compat.loading import LegacyHints
 from codistill.compat.names import from_legacy
 from codistill.compat.tensorflow import find_prefix
 from codistill.distill.config import DistillConfig
+from codistill.errors import InputError, abridged
 from codistill.models.config import BertConfig
-from codistill.utils.errors import InputError, abridged
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from codistill.utils.errors import InputError
+from codistill.errors import InputError
 
 _NOT_WEIGHTS = re.compile(r"(^|/)(adam_[mv]|LAMB(_1)?|global_step|beta[12]_power)$")
 _RENAMES = [

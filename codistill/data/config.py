@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from codistill.data.prepare_config import (
+from codistill.data.prepare.config import (
     ENCODING_ERRORS_HELP,
     ENCODING_HELP,
     NO_TOKENIZER,
@@ -17,9 +17,9 @@ from codistill.data.prepare_config import (
     EncodingErrors,
     check_encoding,
 )
-from codistill.utils.cache import CACHE_VARIABLE
-from codistill.utils.errors import InputError
-from codistill.utils.options import Condition, free, number, option
+from codistill.errors import InputError
+from codistill.options.fields import Condition, free, number, option
+from codistill.storage.cache import CACHE_VARIABLE
 
 _MASKING_STAGE = 0.05
 SHARD_CACHE_GB, SHARD_CACHE_VARIABLE = 20, "CODISTILL_SHARD_CACHE_GB"

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
-from codistill.data.hdf5 import Limits
 from codistill.data.masking import Masker
 from codistill.data.order import Order
 from codistill.data.rows import Rows, concatenate
-from codistill.data.shards import Reader, Shard, Summary
-from codistill.data.streaming import RemoteShard
-from codistill.utils.errors import InputError
-from codistill.utils.host import (
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import Reader, Shard, Summary
+from codistill.data.shards.streaming import RemoteShard
+from codistill.distributed.host import (
     STOP_SIGNALS,
     end_with_parent,
     reuse_freed_memory,
     settle_before_fork,
 )
+from codistill.errors import InputError
 
 
 class Request(NamedTuple):

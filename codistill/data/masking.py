@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 
 from codistill.data.rows import Rows
-from codistill.data.vocabulary import Vocabulary
-from codistill.utils.errors import InputError
-from codistill.utils.seeds import GOLDEN, split_mix
+from codistill.data.seeds import GOLDEN, split_mix
+from codistill.data.tokenizer.vocabulary import Vocabulary
+from codistill.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from codistill.data.loader import Request, SampleSource
 from codistill.data.rows import Rows, concatenate
-from codistill.utils.seeds import derive_seed
+from codistill.data.seeds import derive_seed
 
 
 class Mixture(SampleSource):

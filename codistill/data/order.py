@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from codistill.data.hdf5 import BLOCK_ROWS
-from codistill.utils.seeds import derive_seed
+from codistill.data.seeds import derive_seed
+from codistill.data.shards.hdf5 import BLOCK_ROWS
 
 
 class Order:

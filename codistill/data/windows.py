@@ -6,14 +6,14 @@ from contextlib import closing
 
 import numpy as np
 
-from codistill.data.hdf5 import Limits
 from codistill.data.loader import Request, SampleSource
 from codistill.data.masking import Masker
 from codistill.data.rows import Rows
-from codistill.data.streaming import File
-from codistill.data.tokens import Header, TokenStream
-from codistill.utils.errors import InputError
-from codistill.utils.seeds import split_mix
+from codistill.data.seeds import split_mix
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.streaming import File
+from codistill.data.shards.tokens import Header, TokenStream
+from codistill.errors import InputError
 
 _FEISTEL_ROUNDS = 4
 _SHORTEST = 5  # Any shorter, and a window could hold only a [SEP] and a [CLS].

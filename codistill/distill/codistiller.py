@@ -19,10 +19,10 @@ from codistill.distill.peers import Forward, Peers
 from codistill.distill.source import TargetSource
 from codistill.distill.weights import WeightSwap
 from codistill.distributed.teams import Teams, check_unmerged, unwrap
+from codistill.errors import InputError
 from codistill.losses import Divergence, Term, head_loss
-from codistill.utils.errors import InputError
-from codistill.utils.layers import COMMAND_LINE, Layer, Settings
-from codistill.utils.options import build, checked, fields
+from codistill.options.fields import build, checked, fields
+from codistill.options.layers import COMMAND_LINE, Layer, Settings
 
 
 class Codistiller(TargetSource):

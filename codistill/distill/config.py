@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from codistill.comm.formats import Payload, WeightFormat
+from codistill.errors import InputError
 from codistill.optim.config import SWAPS
-from codistill.utils.errors import InputError
-from codistill.utils.options import Condition, free, option
-from codistill.utils.urls import Location
+from codistill.options.fields import Condition, free, option
+from codistill.storage.urls import Location
 
 Mode = Literal["none", "original", "overlap", "logit"]
 LossName = Literal["kl_divergence", "cross_entropy"]

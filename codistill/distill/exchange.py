@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from codistill.errors import InputError
 from codistill.losses import LazyLogits, Logits, Target
-from codistill.utils.errors import InputError
 
 Heads = dict[str, Logits]
 """One model's logits, by the name of the head."""

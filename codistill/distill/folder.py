@@ -19,8 +19,8 @@ from codistill.comm.store import Expected, WeightStore, model_digest
 from codistill.distill.config import DistillConfig
 from codistill.distill.exchange import Exchange, Heads
 from codistill.distill.peers import Peers
-from codistill.utils.errors import InputError, logger
-from codistill.utils.urls import location, open_url
+from codistill.errors import InputError, logger
+from codistill.storage.urls import location, open_url
 
 _FORMATS: tuple[WeightFormat, ...] = typing.get_args(WeightFormat)
 _LOOKS_PER_SWAP = 10

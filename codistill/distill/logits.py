@@ -16,9 +16,9 @@ from codistill.comm.payloads import build_payload
 from codistill.distill.config import DistillConfig
 from codistill.distill.exchange import Exchange, Heads, Predictions
 from codistill.distributed.teams import Teams
+from codistill.errors import InputError
 from codistill.losses import LazyLogits, Logits, Sparse
 from codistill.losses.logits import row_chunks
-from codistill.utils.errors import InputError
 
 _CHUNKS_AHEAD = 2
 # Even logits that would fit in one chunk are cut, so that there is work to hide their trip.

@@ -13,7 +13,7 @@ from codistill.comm.formats import WeightFormat
 from codistill.distill.exchange import Heads, heads
 from codistill.distributed.dtensor import fill, is_sharded
 from codistill.distributed.teams import Teams
-from codistill.utils.transfer import send
+from codistill.ops.transfer import send
 
 Forward = Callable[[nn.Module, Any], Any]
 

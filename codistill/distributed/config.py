@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from codistill.utils.errors import InputError
-from codistill.utils.options import Condition, free
+from codistill.errors import InputError
+from codistill.options.fields import Condition, free
 
 
 @dataclass(frozen=True, kw_only=True)

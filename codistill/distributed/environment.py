@@ -4,7 +4,7 @@ import os
 import socket
 from typing import NamedTuple
 
-from codistill.utils.errors import InputError
+from codistill.errors import InputError
 
 
 class _Variables(NamedTuple):

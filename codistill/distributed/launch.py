@@ -9,8 +9,8 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from codistill.utils.errors import MEMORY_REMEDY, logger
-from codistill.utils.host import available_cores
+from codistill.distributed.host import available_cores
+from codistill.errors import MEMORY_REMEDY, logger
 
 
 def launch_locally(argv: Sequence[str], ranks: int) -> None:

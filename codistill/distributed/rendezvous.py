@@ -21,9 +21,9 @@ from torch.distributed import DistError, PrefixStore, Store, TCPStore
 from codistill.distributed.environment import Launched, launched
 from codistill.distributed.network import VARIABLE, choose_gloo_interface
 from codistill.distributed.teams import accelerator, backend
+from codistill.errors import InputError, logger
+from codistill.storage.files import read_json
 from codistill.storage.local import remove_scratch, write_json
-from codistill.utils.errors import InputError, logger
-from codistill.utils.files import read_json
 
 _POLL_SECONDS = 0.05
 _QUIET_SECONDS = 10

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from codistill.distributed.config import RuntimeConfig
-from codistill.utils.errors import InputError
-from codistill.utils.host import limit_kernel_caches, reuse_freed_memory
+from codistill.distributed.host import limit_kernel_caches, reuse_freed_memory
+from codistill.errors import InputError
 
 
 def configure_runtime(config: RuntimeConfig, device: torch.device) -> None:

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from codistill.distributed.config import ranks_per_team
 from codistill.distributed.environment import launched
 from codistill.distributed.network import choose_gloo_interface
-from codistill.utils.errors import InputError
+from codistill.errors import InputError
 
 _GROUP_LABEL = "codistill"
 

@@ -17,11 +17,11 @@ from typing import NoReturn, Self
 import torch.distributed as dist
 from torch.distributed import DistError, Store
 
+from codistill.distributed.host import STOP_SIGNALS
 from codistill.distributed.rendezvous import DistContext
 from codistill.distributed.startup import barrier
 from codistill.distributed.teams import Teams
-from codistill.utils.errors import abridged, explain, logger
-from codistill.utils.host import STOP_SIGNALS
+from codistill.errors import abridged, explain, logger
 
 _POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 4.0

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from codistill.utils.options import free
+from codistill.options.fields import free
 
 
 @dataclass(frozen=True, kw_only=True)

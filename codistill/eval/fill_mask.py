@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from codistill.data.rows import Rows
-from codistill.data.vocabulary import Vocabulary
+from codistill.data.tokenizer.vocabulary import Vocabulary
+from codistill.errors import InputError
 from codistill.losses import dense
 from codistill.models.base import Bert
 from codistill.models.batch import Batch
-from codistill.utils.errors import InputError
 
 _SHOWN = 3
 

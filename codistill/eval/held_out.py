@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from codistill.data.hdf5 import Limits
 from codistill.data.rows import Rows
-from codistill.data.shards import Reader, Shard, find_shards, shards_vocabulary
-from codistill.data.tokens import Header
-from codistill.data.vocabulary import Vocabulary, check_same_vocabulary
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import Reader, Shard, find_shards, shards_vocabulary
+from codistill.data.shards.tokens import Header
+from codistill.data.tokenizer.vocabulary import Vocabulary, check_same_vocabulary
 from codistill.data.windows import TokenSamples
 from codistill.distributed.teams import Teams
 from codistill.eval.agreement import Agreement

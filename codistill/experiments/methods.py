@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from codistill.compat.config import UNUSED
 from codistill.config import TRAINED, TrainConfig
 from codistill.distill.config import MODE_ALIASES
-from codistill.utils.errors import InputError, did_you_mean, logger
-from codistill.utils.flags import resolve
-from codistill.utils.layers import Layer, Origin
-from codistill.utils.options import values
+from codistill.errors import InputError, did_you_mean, logger
+from codistill.options.fields import values
+from codistill.options.flags import resolve
+from codistill.options.layers import Layer, Origin
 
 BASELINES = ("alone", "all-reduce", "diloco")
 MODES = ("original", "overlap", "logit", "topk", "sampled")

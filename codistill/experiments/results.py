@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from codistill.errors import InputError
+from codistill.storage.files import read_json
 from codistill.storage.local import write_json
-from codistill.utils.errors import InputError
-from codistill.utils.files import read_json
 
 FORMAT_VERSION = 1
 RECORD = "comparison.json"

@@ -16,24 +16,24 @@ from codistill.checkpoint.loading import SavedModel, open_model
 from codistill.checkpoint.snapshot import snapshot_folders
 from codistill.config import TrainConfig
 from codistill.data.rows import Rows
+from codistill.distributed.host import available_cores
 from codistill.distributed.launch import launch_locally
 from codistill.distributed.teams import accelerator
+from codistill.errors import InputError
 from codistill.eval.held_out import evaluate, evaluation_shards, held_out_rows
-from codistill.eval.suite import read_suite
-from codistill.eval.task_config import FinetuneConfig, SuiteConfig
 from codistill.experiments.methods import Method, chosen_values
 from codistill.experiments.results import Comparison, Outcome, Run
 from codistill.experiments.scores import SUBFOLDER, Scores
 from codistill.experiments.scoring import check_folder, score
+from codistill.experiments.suite import read_suite
+from codistill.finetuning.config import FinetuneConfig, SuiteConfig
 from codistill.losses import dense
 from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.models.batch import Batch
 from codistill.models.build import parameter_count
-from codistill.trainer.cost.traffic import all_reduce_bytes
-from codistill.trainer.spec import RunSpec, build_run_spec
-from codistill.utils.errors import InputError
-from codistill.utils.flags import as_flags
-from codistill.utils.host import available_cores
+from codistill.options.flags import as_flags
+from codistill.plan.traffic import all_reduce_bytes
+from codistill.spec.run import RunSpec, build_run_spec
 
 _PEER_COST = 1 / 3  # A forward pass, as a share of a forward and a backward.
 

@@ -14,23 +14,23 @@ from typing import Any
 import torch
 
 from codistill.checkpoint.loading import SavedModel
+from codistill.data.seeds import derive_seed
 from codistill.distributed.config import RuntimeConfig
 from codistill.distributed.runtime import configure_runtime
 from codistill.distributed.teams import accelerator
-from codistill.eval.finetune import Diverged, Finetuner, baseline, measure, vocabulary_of
-from codistill.eval.minimal_pairs import MinimalPairs, judge
+from codistill.errors import InputError, logger
 from codistill.eval.progress import Progress
-from codistill.eval.suite import Suite
-from codistill.eval.task_config import FinetuneConfig
-from codistill.eval.tasks import Task
+from codistill.experiments.minimal_pairs import MinimalPairs, judge
 from codistill.experiments.scores import FORMAT_VERSION, SCORES, Scores, TaskSummary, Trial
+from codistill.experiments.suite import Suite
+from codistill.finetuning.config import FinetuneConfig
+from codistill.finetuning.tasks import Task
+from codistill.finetuning.train import Diverged, Finetuner, baseline, measure, vocabulary_of
 from codistill.models.build import build_model
+from codistill.options.fields import values
+from codistill.storage.files import read_json
 from codistill.storage.local import lock, write_json
-from codistill.trainer.builders import OPTIMIZERS
-from codistill.utils.errors import InputError, logger
-from codistill.utils.files import read_json
-from codistill.utils.options import values
-from codistill.utils.seeds import derive_seed
+from codistill.training.builders import OPTIMIZERS
 
 Entrant = Callable[[int], SavedModel]
 """The model to start from, for a seed."""

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from codistill.errors import InputError
 from codistill.losses.logits import VocabShard
 from codistill.losses.softmax import Softmax
 from codistill.losses.sparse import Sparse
-from codistill.utils.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from codistill.losses.logits import (
     shard_of,
 )
 from codistill.losses.terms import Term
-from codistill.utils.cpu_matmul import library_for, matmul, weight_gradient
+from codistill.ops.cpu.matmul import library_for, matmul, weight_gradient
 
 
 class HeadLoss(NamedTuple):

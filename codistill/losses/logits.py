@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from codistill.distributed.collectives import gather_rows, stack_from_ranks
-from codistill.utils import int8
-from codistill.utils.cpu_matmul import product
+from codistill.ops.cpu import int8
+from codistill.ops.cpu.matmul import product
 
 # Elements in one chunk of logits: enough rows for an efficient matrix multiplication.
 CPU_CHUNK = 1 << 22

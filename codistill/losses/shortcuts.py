@@ -11,7 +11,7 @@ from torch import Tensor
 
 from codistill.losses.logits import LazyLogits, Logits, accumulation_dtype
 from codistill.losses.terms import Term
-from codistill.utils import kernels
+from codistill.ops.cpu import kernels
 
 KERNEL_CHUNKS = 4
 """The kernel works in place, so it takes this many chunks at once, for a faster product."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from codistill.utils.options import free
+from codistill.options.fields import free
 
 
 @dataclass(frozen=True, kw_only=True)

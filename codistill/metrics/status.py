@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from codistill.metrics.sinks import MetricsSink, Row
+from codistill.storage.background import BackgroundWorker, Notices
 from codistill.storage.store import Store
-from codistill.utils.background import BackgroundWorker, Notices
 
 FORMAT_VERSION = 1
 FIGURES = "step", "last_step", "mlm_loss", "eval_mlm_loss", "tokens_per_second", "round", "time"

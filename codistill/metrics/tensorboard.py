@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from codistill.errors import InputError
 from codistill.metrics.sinks import MetricsSink, Row
-from codistill.utils.errors import InputError
 
 
 def import_tensorboard() -> Any:

@@ -10,13 +10,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from codistill.distributed.host import child_environment
+from codistill.errors import InputError, logger
 from codistill.metrics import upload
 from codistill.metrics.config import MetricsConfig
 from codistill.metrics.jsonl import metrics_path
 from codistill.metrics.sinks import MetricsSink, Row
 from codistill.metrics.tensorboard import import_tensorboard
-from codistill.utils.errors import InputError, logger
-from codistill.utils.host import child_environment
 
 _MOST_PATIENCE = 20.0
 

@@ -16,12 +16,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from codistill.distributed.host import STOP_SIGNALS
+from codistill.errors import InputError
 from codistill.metrics.jsonl import metrics_path
 from codistill.metrics.services import SERVICES, Service
+from codistill.storage.files import read_json
 from codistill.storage.local import write_json
-from codistill.utils.errors import InputError
-from codistill.utils.files import read_json
-from codistill.utils.host import STOP_SIGNALS
 
 FORMAT_VERSION = 1
 _POLL_SECONDS, _MOST_SECONDS_BETWEEN_TRIES = 1.0, 30.0

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from codistill.models.batch import Batch
 from codistill.models.config import BertConfig
 from codistill.models.cpu_attention import cpu_attend
-from codistill.models.dropout import heads_mask, keep_factor
 from codistill.models.rotary import join_paired, rotate
-from codistill.utils.cpu_matmul import Linear, library_for, linear
+from codistill.ops.cpu.dropout import heads_mask, keep_factor
+from codistill.ops.cpu.matmul import Linear, library_for, linear
 
 
 class SelfAttention(nn.Module):

@@ -14,7 +14,7 @@ from codistill.models.attention import has_flash
 from codistill.models.batch import Batch
 from codistill.models.config import BertConfig
 from codistill.models.layer import Layer
-from codistill.utils.cpu_matmul import Linear
+from codistill.ops.cpu.matmul import Linear
 
 
 class VocabEmbedding:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from codistill.utils.transfer import send
+from codistill.ops.transfer import send
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from codistill.models.activations import ACTIVATIONS
 from codistill.models.attention import SelfAttention
 from codistill.models.base import Bert, MaskedLMHead
 from codistill.models.batch import Batch
-from codistill.models.dropout import dropout
 from codistill.models.families import ClassicConfig
 from codistill.models.layer import Layer
-from codistill.utils.cpu_matmul import Linear
+from codistill.ops.cpu.dropout import dropout
+from codistill.ops.cpu.matmul import Linear
 
 
 def _norm(config: ClassicConfig) -> nn.LayerNorm:

@@ -4,12 +4,12 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
-from codistill.data.hdf5 import Limits
-from codistill.data.vocabulary import Vocabulary
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.tokenizer.vocabulary import Vocabulary
+from codistill.errors import InputError, did_you_mean, warn_once
 from codistill.models.fallback_config import FallbackConfig
 from codistill.models.families import FAMILIES, HUGE, BertConfig, ClassicConfig, ModernConfig
-from codistill.utils.errors import InputError, did_you_mean, warn_once
-from codistill.utils.files import read_json
+from codistill.storage.files import read_json
 
 
 def limits_of(*configs: BertConfig, vocabulary: Vocabulary | None = None) -> Limits:

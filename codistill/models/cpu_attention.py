@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from codistill.models.batch import Batch
-from codistill.models.dropout import heads_mask, keep_factor
-from codistill.utils import kernels
+from codistill.ops.cpu import kernels
+from codistill.ops.cpu.dropout import heads_mask, keep_factor
 
 
 def cpu_attend(

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from codistill.errors import InputError, abridged
 from codistill.losses import Logits
 from codistill.models.base import Bert, VocabEmbedding
 from codistill.models.batch import Batch
 from codistill.models.fallback_config import FallbackConfig, quiet_transformers
-from codistill.utils.errors import InputError, abridged
 
 _PREFIX = "network."
 _NEVER_READ = (r"\.position_ids$", r"\.token_type_ids$")

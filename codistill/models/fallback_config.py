@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import torch
 
+from codistill.errors import InputError, did_you_mean
 from codistill.models.families import FAMILIES, BertConfig, check_value
-from codistill.utils.errors import InputError, did_you_mean
 
 # These tell how one copy was saved, or name code to fetch. So do keys that start with "_".
 _PASSING = {

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from codistill.models.attention import SelfAttention
 from codistill.models.batch import Batch
-from codistill.utils import kernels
+from codistill.ops.cpu import kernels
 
 
 class Layer(nn.Module):

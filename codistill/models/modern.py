@@ -8,11 +8,11 @@ from codistill.models.activations import ACTIVATIONS, gated
 from codistill.models.attention import SelfAttention
 from codistill.models.base import Bert, MaskedLMHead
 from codistill.models.batch import Batch
-from codistill.models.dropout import dropout
 from codistill.models.families import ModernConfig
 from codistill.models.layer import Layer
 from codistill.models.rotary import rotations
-from codistill.utils.cpu_matmul import Linear
+from codistill.ops.cpu.dropout import dropout
+from codistill.ops.cpu.matmul import Linear
 
 # These start smaller, so that the residual stream does not grow with depth.
 _OUTPUT_WEIGHTS = ("out.weight", "down.weight", "dense.weight", "decoder.weight")

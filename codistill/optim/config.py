@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from codistill.utils.errors import InputError
-from codistill.utils.options import MOST_STEPS, Condition, free, option
+from codistill.errors import InputError
+from codistill.options.fields import MOST_STEPS, Condition, free, option
 
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
-from codistill.utils.transfer import send
+from codistill.ops.transfer import send
 
 
 class Norms:

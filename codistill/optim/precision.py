@@ -7,11 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from codistill.distributed.host import is_amd
+from codistill.errors import InputError
 from codistill.losses.fused import without_autocast
+from codistill.ops.cpu import int8, kernels
 from codistill.optim.config import PrecisionConfig, PrecisionName
-from codistill.utils import int8, kernels
-from codistill.utils.errors import InputError
-from codistill.utils.host import is_amd
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The narrowest model in which a CPU is known to gain more in products than it loses to casts.

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from codistill.errors import InputError
 from codistill.storage.store import Store
-from codistill.utils.errors import InputError
 
 FORMAT_VERSION = 1
 UPLOAD = ".codistill-upload."

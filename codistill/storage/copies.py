@@ -5,13 +5,13 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from codistill.errors import InputError
+from codistill.storage.cache import cache_folder, folder_name
+from codistill.storage.files import read_json
 from codistill.storage.local import in_turn, write_json
 from codistill.storage.outputs import whole_listing
 from codistill.storage.store import Store
-from codistill.utils.cache import cache_folder, folder_name
-from codistill.utils.errors import InputError
-from codistill.utils.files import read_json
-from codistill.utils.urls import URL, Location
+from codistill.storage.urls import URL, Location
 
 LISTING = ".listing.v1.json"
 """In a copy: its URL, and the version of every file there. The files beside it are of those."""

@@ -4,10 +4,10 @@ import re
 from functools import cache
 from pathlib import Path
 
+from codistill.errors import InputError
 from codistill.storage.copies import download, fetch
 from codistill.storage.outputs import check_whole
-from codistill.utils.errors import InputError
-from codistill.utils.urls import URL, location
+from codistill.storage.urls import URL, location
 
 SLOW_TOKENIZER_FILES = ("merges.txt", "sentencepiece.bpe.model", "spm.model")
 """What older tokenizers have in place of a tokenizer.json."""

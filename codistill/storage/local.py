@@ -13,8 +13,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from codistill.utils.errors import InputError, logger
-from codistill.utils.urls import is_url
+from codistill.errors import InputError, logger
+from codistill.storage.urls import is_url
 
 SETTLE_SECONDS = 5
 """How long a network file system may take to show a new file, or to free a dead job's lock."""

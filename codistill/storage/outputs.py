@@ -13,12 +13,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from codistill.errors import InputError, abridged
+from codistill.storage.cache import cache_folder, folder_name
 from codistill.storage.claim import UPLOAD, Claim, uploads
 from codistill.storage.local import lock, remove_scratch, sync
 from codistill.storage.store import RemoteFile, Store, list_files
-from codistill.utils.cache import cache_folder, folder_name
-from codistill.utils.errors import InputError, abridged
-from codistill.utils.urls import URL, Location
+from codistill.storage.urls import URL, Location
 
 STAGING = ".codistill-partial"
 """At a URL it is the manifest. On a disk it is a folder, with that and the scratch files."""

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from codistill.storage.local import atomic, write_bytes
-from codistill.utils.urls import URL, Location, open_url, reaching
+from codistill.storage.urls import URL, Location, open_url, reaching
 
 _MOST_JSON_BYTES = 1 << 25
 

@@ -13,13 +13,13 @@ from codistill.comm.messages import UnusableError, from_json, to_json
 from codistill.comm.store import model_digest
 from codistill.distributed.dtensor import fill, local, part_for, whole
 from codistill.distributed.teams import Teams
+from codistill.errors import InputError, logger
+from codistill.ops.transfer import send
 from codistill.storage.store import Store
 from codistill.sync.base import ParameterSync
 from codistill.sync.config import DiLoCoConfig
 from codistill.sync.ledger import Ledger, Record, Shared, Work
 from codistill.sync.rounds import Rounds, Turn
-from codistill.utils.errors import InputError, logger
-from codistill.utils.transfer import send
 
 _LOOKS_IN_A_ROUND = 10
 _SAVED_RECORD_BYTES = 512  # A tensor has one shape in all snapshots.

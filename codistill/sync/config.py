@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from codistill.utils.errors import InputError
-from codistill.utils.options import Condition, free, option
+from codistill.errors import InputError
+from codistill.options.fields import Condition, free, option
 
 _HIGHEST_AUTO_RATE = 1.5
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from codistill.distributed.collectives import stack_from_ranks
 from codistill.distributed.dtensor import fill, local, part_for, whole
 from codistill.distributed.teams import Teams, check_unmerged, unwrap
+from codistill.errors import InputError
 from codistill.sync.base import ParameterSync
 from codistill.sync.config import DiLoCoConfig
-from codistill.utils.errors import InputError
 
 BUCKET_ELEMENTS = 1 << 24  # Of a sharded model, a rank holds about this much whole.
 

@@ -21,11 +21,11 @@ from torch import Tensor
 
 from codistill.comm.compression import Compressor
 from codistill.comm.messages import UnusableError
+from codistill.errors import InputError, logger
+from codistill.storage.background import BackgroundWorker, Notices
 from codistill.sync.config import DiLoCoConfig
 from codistill.sync.ledger import Ledger, Member, Record, Shared, Update, Work
 from codistill.sync.screening import EXPLANATIONS, screen
-from codistill.utils.background import BackgroundWorker, Notices
-from codistill.utils.errors import InputError, logger
 
 _LOOKS_IN_A_ROUND = 10
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0

@@ -12,9 +12,9 @@ from codistill.comm.link import Link
 from codistill.comm.means import AllGather, ReduceScatter
 from codistill.distributed.dtensor import local, part_for, whole
 from codistill.distributed.teams import Teams
+from codistill.errors import InputError
+from codistill.ops.transfer import send, to_host
 from codistill.sync.diloco import DiLoCo
-from codistill.utils.errors import InputError
-from codistill.utils.transfer import send, to_host
 
 
 class StreamingDiLoCo(DiLoCo):

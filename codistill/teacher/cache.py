@@ -12,15 +12,15 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from codistill.data.config import DataConfig
-from codistill.data.hdf5 import BLOCK_ROWS, Limits
 from codistill.data.loader import Request, Samples
 from codistill.data.rows import Rows, concatenate
-from codistill.data.shards import Shard, Summary
+from codistill.data.shards.hdf5 import BLOCK_ROWS, Limits
+from codistill.data.shards.reader import Shard, Summary
+from codistill.errors import InputError
 from codistill.losses import Divergence
+from codistill.storage.files import read_json
 from codistill.storage.local import atomic, safetensors_path, write_json
 from codistill.teacher.output import StoredOutput
-from codistill.utils.errors import InputError
-from codistill.utils.files import read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "cache.json"

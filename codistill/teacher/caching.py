@@ -9,9 +9,10 @@ import torch
 from tqdm import tqdm
 
 from codistill.data.rows import Rows
-from codistill.data.shards import Reader, find_shards, shards_vocabulary
-from codistill.data.sources import source_folder
-from codistill.data.vocabulary import Vocabulary
+from codistill.data.shards.reader import Reader, find_shards, shards_vocabulary
+from codistill.data.shards.sources import source_folder
+from codistill.data.tokenizer.vocabulary import Vocabulary
+from codistill.errors import InputError
 from codistill.losses import LazyLogits, Logits, VocabShard
 from codistill.losses.logits import row_chunks
 from codistill.losses.sparse import top_k
@@ -26,7 +27,6 @@ from codistill.teacher.output import StoredOutput, TeacherOutput
 from codistill.teacher.source import resized_decoder
 from codistill.teacher.spec import TeacherSpec
 from codistill.teacher.stage import Stage
-from codistill.utils.errors import InputError
 
 
 def cache_folder(config: CacheConfig) -> Path:

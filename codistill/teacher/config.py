@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from codistill.distill.config import LOSS_ALIASES, LossName
+from codistill.errors import InputError
 from codistill.optim.config import PrecisionName
-from codistill.utils.errors import InputError
-from codistill.utils.options import Condition, free, option
+from codistill.options.fields import Condition, free, option
 
 _RUNS = Condition(lambda o: o.teacher, "with --teacher")
 _TEACHES = Condition(lambda o: o.teacher or o.teacher_cache, "with --teacher")

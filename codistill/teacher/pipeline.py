@@ -14,11 +14,11 @@ from torch import Tensor
 
 from codistill.distributed.watchdog import Watchdog
 from codistill.models.batch import Batch
+from codistill.ops.transfer import send
 from codistill.optim.precision import DTYPES
 from codistill.teacher.output import TeacherOutput
 from codistill.teacher.spec import TeacherSpec
 from codistill.teacher.stage import Stage
-from codistill.utils.transfer import send
 
 _STEPS_AHEAD = 2
 _BATCHES_BETWEEN_STAGES = 2

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from codistill.data.rows import Rows
-from codistill.data.tokenizer import find_vocabulary
-from codistill.data.vocabulary import Vocabulary, check_same_vocabulary
+from codistill.data.tokenizer.finding import find_vocabulary
+from codistill.data.tokenizer.vocabulary import Vocabulary, check_same_vocabulary
+from codistill.errors import InputError
 from codistill.models.config import MOST_PADDING, BertConfig, parse_config
 from codistill.teacher.cache import Cache
-from codistill.utils.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from harness import rows, snapshot
 
 from codistill.checkpoint.best import best_first
 from codistill.checkpoint.snapshot import Snapshot, snapshot_folders
-from codistill.trainer.train_module import TrainModule
+from codistill.training.step import TrainModule
 
 ONE = {"keep_n_most_recent_checkpoints": 1}
 # The shards have stored masks, which a high rate soon learns by heart.

@@ -17,8 +17,8 @@ from s3 import S3Server
 from safetensors.numpy import load
 
 from codistill.storage.store import Store
+from codistill.storage.urls import location
 from codistill.sync.ledger import Ledger, Update
-from codistill.utils.urls import location
 
 OUTER = {"diloco_steps": 6, "diloco_lr": 0.9, "diloco_momentum": 0.4, "diloco_deadline": 20}
 ENDLESS = {"max_steps": 10**6, "warmup_proportion": 0, "learning_rate": 2e-3, "diloco_bits": 2}
@@ -86,7 +86,7 @@ def replayed(place):
 
 def meet_at_the_start(folder, pauses, rank):
     """Without this, a quick job could finish before the other had loaded."""
-    from codistill.trainer.loop import Trainer
+    from codistill.training.loop import Trainer
 
     def patched(self, inner=Trainer.train):
         (folder / f"ready.{self.team}").touch()

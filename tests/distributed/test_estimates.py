@@ -10,10 +10,10 @@ from harness import Ranks, flags, rows, snapshot
 
 from codistill.cli import main
 from codistill.cli.train import parse_train_config
-from codistill.trainer.cost import forecast
-from codistill.trainer.cost.sample import DataSample
-from codistill.trainer.cost.timing import StepTimes, finishing_times
-from codistill.trainer.spec import build_run_spec
+from codistill.plan import forecast
+from codistill.plan.sample import DataSample
+from codistill.plan.timing import StepTimes, finishing_times
+from codistill.spec.run import build_run_spec
 
 UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 SWAP = {"online_distillation": "weights", "distillation_steps": 2}

@@ -14,7 +14,7 @@ from codistill.data.loader import Request
 from codistill.models.build import build_model, fresh_weights
 from codistill.models.config import parse_config
 from codistill.models.local_init import attending_locally
-from codistill.trainer.spec import build_run_spec
+from codistill.spec.run import build_run_spec
 
 FAST = {"recipe": "fast", "learning_rate": None, "warmup_proportion": None, "max_steps": 10}
 

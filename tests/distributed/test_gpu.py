@@ -17,7 +17,7 @@ from codistill.models.batch import Batch
 from codistill.models.build import build_model
 from codistill.models.config import parse_config
 from codistill.optim.precision import autocast
-from codistill.trainer.loop import Trainer
+from codistill.training.loop import Trainer
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = torch.device("cuda", 0)

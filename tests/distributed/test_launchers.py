@@ -16,7 +16,7 @@ from codistill.cli.train import parse_train_config
 from codistill.distributed import rendezvous
 from codistill.distributed.environment import launched
 from codistill.distributed.rendezvous import DistContext
-from codistill.trainer import launch
+from codistill.job import launch
 
 SWAP = {"online_distillation": "original", "burnin_steps": 2, "distillation_steps": 3}
 LAUNCHERS = {

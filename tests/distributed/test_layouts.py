@@ -14,7 +14,7 @@ from modes import (
 )
 
 from codistill.distributed.dtensor import local
-from codistill.trainer.loop import Trainer
+from codistill.training.loop import Trainer
 
 
 @pytest.mark.parametrize(

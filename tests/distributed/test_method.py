@@ -10,10 +10,10 @@ import torch
 from harness import assert_identical, rows, snapshot, weights
 from modes import ADAM, LOGIT, OVERLAP, SWAP, TOP_K, assert_close, assert_follows_the_equations
 
-from codistill.data.hdf5 import Limits
-from codistill.data.shards import Shard
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import Shard
 from codistill.eval.held_out import held_out_rows
-from codistill.trainer.loop import Trainer
+from codistill.training.loop import Trainer
 
 SOFT = {
     "distillation_loss": "cross_entropy",

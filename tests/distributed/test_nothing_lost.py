@@ -16,7 +16,7 @@ from conftest import documents, prepare, write_documents
 from harness import Ranks, flags, rows, snapshot, until
 
 from codistill.cli import main
-from codistill.data.examples import ShardMaker
+from codistill.data.prepare.examples import ShardMaker
 from codistill.storage import local as storage
 
 

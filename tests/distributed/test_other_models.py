@@ -18,8 +18,8 @@ from codistill.checkpoint.loading import open_model
 from codistill.cli import main
 from codistill.cli.train import parse_train_config
 from codistill.data.loader import Request
-from codistill.trainer.spec import build_run_spec
-from codistill.utils.seeds import derive_seed
+from codistill.data.seeds import derive_seed
+from codistill.spec.run import build_run_spec
 
 MODULES = {
     "modules.json": json.dumps([{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Normalize"}]),

@@ -14,12 +14,12 @@ from harness import assert_same_run, flags, rows, snapshot, weights
 from modes import ADAM, LOGIT, SWAP
 
 from codistill.cli.train import parse_train_config
-from codistill.data.hdf5 import Limits
-from codistill.data.shards import find_shards
-from codistill.data.tokenizer import find_vocabulary
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import find_shards
+from codistill.data.tokenizer.finding import find_vocabulary
 from codistill.eval.held_out import held_out_rows
-from codistill.trainer import text as text_module
-from codistill.trainer.inspection import inspect
+from codistill.job import text as text_module
+from codistill.job.inspection import inspect
 
 
 @pytest.fixture(scope="module")

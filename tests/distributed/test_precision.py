@@ -5,7 +5,7 @@ import torch
 from harness import flags, rows, snapshot, weights
 from modes import SWAP
 
-from codistill.utils import kernels
+from codistill.ops.cpu import kernels
 
 
 @pytest.mark.parametrize(

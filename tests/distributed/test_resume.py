@@ -6,8 +6,8 @@ import faults
 import pytest
 from harness import assert_same_run, rows, snapshot, start_training
 
-from codistill.data.hdf5 import Limits
-from codistill.data.shards import Reader, find_shards
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import Reader, find_shards
 
 MODES = {
     "none": (3, {}),

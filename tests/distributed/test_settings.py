@@ -9,8 +9,8 @@ from conftest import documents, prepare, write_documents
 from harness import assert_same_run, flags, main, snapshot
 
 from codistill.config import TrainConfig
-from codistill.utils import presets
-from codistill.utils.options import fields
+from codistill.options import presets
+from codistill.options.fields import fields
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from pretend_cuda import flash, hooks, syncs
 from pretend_cuda.build import build_shim
 from pretend_cuda.server import Server
 
-from codistill.eval.finetune import Finetuner
+from codistill.finetuning.train import Finetuner
 
 STEPS = 20
 BRIEF = flags(learning_rate=1e-3, max_steps=STEPS, train_batch_size=8)

@@ -18,11 +18,11 @@ from torch.utils._pytree import tree_leaves
 
 import codistill
 from codistill.data.rows import Rows
+from codistill.job import launch
 from codistill.models.batch import Batch
 from codistill.models.build import build_model
 from codistill.models.config import parse_config
-from codistill.trainer import launch
-from codistill.trainer.parallelize import ParallelDims
+from codistill.parallel.replica import ParallelDims
 
 # Half of a width does not divide by three, so FSDP cuts unevenly.
 SIZES = CLASSIC | {"hidden_size": 16, "num_attention_heads": 4, "intermediate_size": 44}

@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 from codistill.checkpoint.loading import open_model
 from codistill.cli import main
 from codistill.cli.train import parse_train_config
-from codistill.data.shards import find_shards
+from codistill.data.shards.reader import find_shards
 from codistill.eval.held_out import held_out_rows
 from codistill.losses import dense
 from codistill.metrics.timers import PARTS

@@ -9,8 +9,8 @@ from harness import Ranks, flat, rows, snapshot
 from codistill.cli import main
 from codistill.cli.train import parse_train_config
 from codistill.config import TrainConfig
-from codistill.trainer.builders import build_schedule
-from codistill.utils.options import build
+from codistill.options.fields import build
+from codistill.training.builders import build_schedule
 
 PFNET = "--input_file=a.zip --output_dir=b --config_file=c.json --bert_model=bert-base-uncased"
 NVIDIA = "--input_dir=a --output_dir=b --config_file=c.json --bert_model=bert-large-uncased"

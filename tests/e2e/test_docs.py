@@ -16,7 +16,7 @@ import transformers
 from harness import ROOT, Ranks, free_port, rows
 
 from codistill.cli import COMMANDS, main
-from codistill.utils.options import fields
+from codistill.options.fields import fields
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 TUTORIALS = sorted(ROOT.glob("docs/tutorials/*.md"))

@@ -12,11 +12,11 @@ from harness import ROOT, flags, start_training
 from labelled import write_table, write_task
 
 from codistill.cli import main
-from codistill.data.pretrained import PretrainedTokenizer
-from codistill.eval.finetune import shuffled_batches
-from codistill.eval.suite import read_suite
-from codistill.eval.task_config import SuiteConfig, TaskConfig
-from codistill.eval.tasks import read_task
+from codistill.data.tokenizer.pretrained import PretrainedTokenizer
+from codistill.experiments.suite import read_suite
+from codistill.finetuning.config import SuiteConfig, TaskConfig
+from codistill.finetuning.tasks import read_task
+from codistill.finetuning.train import shuffled_batches
 
 METRICS = {"classes": "accuracy", "scores": "spearman", "tags": "f1"}
 BRIEF = {"learning_rate": 0.01, "max_steps": 6, "train_batch_size": 16}

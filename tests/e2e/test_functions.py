@@ -16,7 +16,7 @@ import codistill
 from codistill.api import functions
 from codistill.cli.train import parse_train_config
 from codistill.config import TrainConfig
-from codistill.utils.options import fields
+from codistill.options.fields import fields
 
 
 @pytest.fixture(autouse=True)

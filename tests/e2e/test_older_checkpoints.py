@@ -16,8 +16,8 @@ import transformers
 from harness import assert_identical, flags, rows, snapshot, weights
 
 from codistill.checkpoint.names import from_transformers
-from codistill.data.hdf5 import Limits
-from codistill.data.shards import find_shards
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import find_shards
 from codistill.eval.held_out import held_out_rows
 from codistill.models.config import read_config
 

@@ -13,13 +13,13 @@ from harness import ROOT, Ranks, flags, until
 
 from codistill.checkpoint.loading import open_model
 from codistill.cli import main
+from codistill.errors import InputError
 from codistill.storage import local, outputs
 from codistill.storage.claim import UPLOAD
 from codistill.storage.copies import download
 from codistill.storage.outputs import STAGING, holds, move_aside, output_folder
 from codistill.storage.store import Store, list_files
-from codistill.utils.errors import InputError
-from codistill.utils.urls import location
+from codistill.storage.urls import location
 
 FILES = {"a.txt": b"a", "b/c.txt": b"c", "d.txt": b"d"}
 

@@ -15,14 +15,15 @@ from conftest import documents, prepare, write_documents
 from hypothesis import given
 from hypothesis import strategies as st
 
-from codistill.data import examples, words
-from codistill.data import prepare as preparing
-from codistill.data.hdf5 import Limits
-from codistill.data.prepare_config import PrepareConfig
+from codistill.data.prepare import examples
+from codistill.data.prepare import run as preparing
+from codistill.data.prepare.config import PrepareConfig
 from codistill.data.rows import concatenate
-from codistill.data.shards import Reader, find_shards
-from codistill.data.tokenizer import open_vocabulary
-from codistill.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import Reader, find_shards
+from codistill.data.tokenizer import words
+from codistill.data.tokenizer.finding import open_vocabulary
+from codistill.data.tokenizer.vocabulary import SPECIAL_TOKENS, Vocabulary
 
 PAD, UNK, CLS, SEP, MASK = range(5)
 

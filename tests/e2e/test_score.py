@@ -15,13 +15,13 @@ from labelled import write_pairs, write_table, write_task
 
 from codistill.checkpoint.loading import open_model
 from codistill.cli import main
-from codistill.data.hdf5 import Limits
 from codistill.data.rows import concatenate
-from codistill.data.shards import Reader, find_shards
-from codistill.eval.finetune import Finetuner
-from codistill.eval.minimal_pairs import pseudo_log_likelihoods
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import Reader, find_shards
 from codistill.eval.progress import Progress
-from codistill.eval.task_config import QUICK_TASKS
+from codistill.experiments.minimal_pairs import pseudo_log_likelihoods
+from codistill.finetuning.config import QUICK_TASKS
+from codistill.finetuning.train import Finetuner
 
 ODD = "<img src=x> $a^$|北京"
 BRIEF = flags(learning_rate=0.01, max_steps=4)

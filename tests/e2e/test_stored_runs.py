@@ -24,11 +24,11 @@ from codistill.checkpoint import mirror
 from codistill.checkpoint.best import best_first
 from codistill.checkpoint.cleanup import own_snapshots
 from codistill.checkpoint.loading import open_model
+from codistill.storage.cache import cache_folder
 from codistill.storage.claim import Claim
 from codistill.storage.hub import locate
 from codistill.storage.store import Store
-from codistill.utils.cache import cache_folder
-from codistill.utils.urls import location
+from codistill.storage.urls import location
 
 TEAMS = {"online_distillation": "weights", "burnin_steps": 2, "distillation_steps": 2}
 
@@ -93,7 +93,7 @@ def dies_uploading(name, rank):
 
 def pauses(step, gate, rank):
     """Hold a step until `gate` has been removed."""
-    from codistill.trainer.loop import Trainer
+    from codistill.training.loop import Trainer
 
     usual = Trainer._step
 

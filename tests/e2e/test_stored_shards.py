@@ -14,15 +14,15 @@ from harness import Ranks, assert_same_run, flags
 
 from codistill.cli import main
 from codistill.cli.train import parse_train_config
-from codistill.data import streaming
-from codistill.data.hdf5 import Limits, append_rows
 from codistill.data.loader import Request, Samples
-from codistill.data.shards import Reader, find_shards, shards_vocabulary
-from codistill.data.streaming import Range, read_ranges, uncached
-from codistill.data.tokens import Header
+from codistill.data.shards import streaming
+from codistill.data.shards.hdf5 import Limits, append_rows
+from codistill.data.shards.reader import Reader, find_shards, shards_vocabulary
+from codistill.data.shards.streaming import Range, read_ranges, uncached
+from codistill.data.shards.tokens import Header
 from codistill.data.windows import TokenSamples
-from codistill.trainer.spec import build_run_spec
-from codistill.utils.errors import InputError
+from codistill.errors import InputError
+from codistill.spec.run import build_run_spec
 
 CHUNK = 4096
 
@@ -101,7 +101,7 @@ def test_a_source_names_the_same_shards_and_rows_as_on_a_disk(s3, assets, tmp_pa
 
 def test_a_job_starts_without_downloading_its_shards(s3, assets, tmp_path, requested, monkeypatch):
     monkeypatch.setattr(streaming, "_PAGE_BYTES", 1 << 14)
-    monkeypatch.setattr("codistill.data.content.SOURCE_BYTES", 1 << 15)
+    monkeypatch.setattr("codistill.data.shards.content.SOURCE_BYTES", 1 << 15)
     limits, folder = Limits(101, 48, 2), shutil.copytree(assets / "phase1", tmp_path / "shards")
     rows = Reader(find_shards(str(folder)).training, limits).block(0, 0)
     shuffled = rows.take(np.random.default_rng(0).integers(rows.size, size=1 << 17))

@@ -7,7 +7,12 @@ from scipy import stats
 from seqeval import metrics as seqeval
 from sklearn import metrics as sklearn
 
-from codistill.eval.task_metrics import class_metrics, entity_metrics, marks_entities, score_metrics
+from codistill.finetuning.metrics import (
+    class_metrics,
+    entity_metrics,
+    marks_entities,
+    score_metrics,
+)
 
 
 @pytest.mark.parametrize("names", ["01", "abcdefghijklmnopq"])

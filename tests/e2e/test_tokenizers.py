@@ -10,12 +10,12 @@ import transformers
 from conftest import WORDS, documents, prepare, write_documents
 from families import network
 
-from codistill.data.hdf5 import Limits
-from codistill.data.shards import find_shards
-from codistill.data.tokenizer import find_vocabulary, open_vocabulary
-from codistill.data.tokens import Header, TokenStream
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import find_shards
+from codistill.data.shards.tokens import Header, TokenStream
+from codistill.data.tokenizer.finding import find_vocabulary, open_vocabulary
+from codistill.errors import InputError
 from codistill.eval.held_out import held_out_rows
-from codistill.utils.errors import InputError
 
 SPECIAL = {"cls_token": "<a>", "sep_token": "<z>", "pad_token": "<_>", "mask_token": "<?>"}
 ADDED = "covid-19"

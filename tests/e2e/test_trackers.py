@@ -16,7 +16,7 @@ from codistill.cli.train import parse_train_config
 from codistill.experiments.methods import chosen_values
 from codistill.metrics import trackers
 from codistill.metrics.jsonl import JsonLinesSink
-from codistill.utils.flags import as_flags
+from codistill.options.flags import as_flags
 
 QUIET = {
     "DO_NOT_TRACK": "true",

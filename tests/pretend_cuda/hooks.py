@@ -11,8 +11,8 @@ from codistill.distributed.teams import split
 from codistill.models.batch import Batch
 from codistill.models.build import build_blank_model
 from codistill.models.families import ClassicConfig
-from codistill.trainer.loop import Trainer
-from codistill.trainer.parallelize import ParallelDims
+from codistill.parallel.replica import ParallelDims
+from codistill.training.loop import Trainer
 from pretend_cuda import syncs
 
 

@@ -10,8 +10,8 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from codistill.trainer import spec
-from codistill.trainer.loop import Trainer
+from codistill.spec import run as spec
+from codistill.training.loop import Trainer
 from pretend_cuda import hooks
 
 KERNELS, GRAPH = "kernels: ", "graph: "

@@ -7,7 +7,7 @@ from samples import backward, padded_rows
 from codistill.models.batch import Batch
 from codistill.models.build import build_model
 from codistill.models.config import parse_config
-from codistill.utils.cpu_matmul import linear
+from codistill.ops.cpu.matmul import linear
 
 
 @pytest.mark.parametrize("rows", [0, 1, 128, 129, 300])

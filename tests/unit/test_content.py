@@ -11,11 +11,11 @@ from conftest import prepare
 from harness import flags
 
 from codistill.cli.train import parse_train_config
-from codistill.data import content
 from codistill.data.loader import Request
-from codistill.data.shards import Shard
-from codistill.trainer.spec import build_run_spec
-from codistill.utils.errors import InputError
+from codistill.data.shards import content
+from codistill.data.shards.reader import Shard
+from codistill.errors import InputError
+from codistill.spec.run import build_run_spec
 
 
 @pytest.fixture(params=["pairs", "tokens"])
@@ -79,7 +79,7 @@ def test_an_edit_stops_the_job_and_a_touch_does_not(shard, opened):
 
 
 def test_a_write_outside_the_sampled_bytes_stops_the_job(shard, opened, monkeypatch):
-    monkeypatch.setattr("codistill.trainer.data.share_of_bytes", lambda _: 4)
+    monkeypatch.setattr("codistill.spec.data.share_of_bytes", lambda _: 4)
     samples = opened(shard.parent).samples()
     shard.chmod(0o600)
     read_epoch(samples)

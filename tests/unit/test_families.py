@@ -14,10 +14,10 @@ from samples import assert_near, padded_rows
 from codistill.checkpoint.export import export
 from codistill.checkpoint.loading import SavedModel, open_model
 from codistill.checkpoint.snapshot import config_setting
+from codistill.errors import InputError
 from codistill.models.batch import Batch
 from codistill.models.build import build_model
 from codistill.models.config import limits_of, parse_config
-from codistill.utils.errors import InputError
 
 ROWS = padded_rows(101)
 

@@ -12,7 +12,7 @@ import codistill
 from codistill.cli import COMMANDS, main
 from codistill.cli.train import parse_train_config
 from codistill.config import TrainConfig
-from codistill.utils.options import fields
+from codistill.options.fields import fields
 
 FILES = ["--input_file=a", "--output_dir=b"]
 

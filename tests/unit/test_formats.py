@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 import pytest
 from harness import ROOT
 
-from codistill.data.records import read_records
-from codistill.data.shards import find_shards
-from codistill.data.text import find_text_files, read_documents
-from codistill.utils import files
-from codistill.utils.errors import InputError
+from codistill.data.shards.reader import find_shards
+from codistill.data.text.documents import find_text_files, read_documents
+from codistill.data.text.records import read_records
+from codistill.errors import InputError
+from codistill.storage import files
 
 TEXTS = ["The café’s door was shut.", '"Who?" she asked, twice; no\tanswer.', "One,\n\ntwo.", "End"]
 HUGE = ("Word " * 999 + "\n") * 300

@@ -10,8 +10,9 @@ from harness import ROOT
 import codistill
 
 LAYERS = """
-    __main__ api cli experiments trainer config eval compat checkpoint teacher distill sync comm
-    metrics optim models data losses distributed storage utils
+    __main__ api cli experiments job plan training spec config finetuning eval compat checkpoint
+    teacher distill sync comm metrics parallel optim models data losses ops distributed options
+    storage errors
 """.split()  # noqa: SIM905
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -77,4 +78,4 @@ def test_the_encoders_know_nothing_of_the_cluster():
     ],
 )
 def test_every_form_of_import_is_seen(source):
-    assert list(imports(source, "codistill.utils")) == ["codistill.sync.diloco"]
+    assert list(imports(source, "codistill.options")) == ["codistill.sync.diloco"]

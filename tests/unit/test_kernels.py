@@ -19,10 +19,10 @@ from codistill.models.batch import Batch
 from codistill.models.build import build_model
 from codistill.models.config import parse_config
 from codistill.models.cpu_attention import cpu_attend
-from codistill.models.dropout import keep_mask
 from codistill.models.rotary import rotations
-from codistill.utils import int8, kernels
-from codistill.utils.cpu_matmul import linear
+from codistill.ops.cpu import int8, kernels
+from codistill.ops.cpu.dropout import keep_mask
+from codistill.ops.cpu.matmul import linear
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from samples import LIMITS, assert_same_rows, foreign_shard, samples
 
 from codistill.data import loader
-from codistill.data.hdf5 import BLOCK_ROWS
 from codistill.data.loader import Request, prefetch
 from codistill.data.masking import Masker
 from codistill.data.order import Order
 from codistill.data.rows import concatenate
-from codistill.data.shards import find_shards
-from codistill.data.vocabulary import Vocabulary
+from codistill.data.shards.hdf5 import BLOCK_ROWS
+from codistill.data.shards.reader import find_shards
+from codistill.data.tokenizer.vocabulary import Vocabulary
 
 
 @pytest.fixture(scope="module")

@@ -13,16 +13,16 @@ from matching import assert_matches_transformers
 from samples import assert_near, backward, padded_rows
 from torch.utils.flop_counter import FlopCounterMode
 
+from codistill.errors import InputError
 from codistill.losses import dense
 from codistill.metrics.peaks import peak_flops
 from codistill.models import attention, layer
 from codistill.models.batch import Batch
 from codistill.models.build import build_meta_model, build_model
 from codistill.models.config import parse_config, read_config
-from codistill.models.dropout import dropout, keep_mask
 from codistill.models.flops import training_flops
-from codistill.utils import cpu_matmul as products
-from codistill.utils.errors import InputError
+from codistill.ops.cpu import matmul as products
+from codistill.ops.cpu.dropout import dropout, keep_mask
 
 
 @pytest.mark.parametrize(

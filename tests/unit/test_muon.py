@@ -15,8 +15,8 @@ from codistill.models.build import build_meta_model
 from codistill.models.config import parse_config
 from codistill.optim.ema import MovingAverage
 from codistill.optim.muon import orthogonalise
-from codistill.trainer.builders import build_optimizer, build_schedule, hidden_matrices
-from codistill.utils.options import build
+from codistill.options.fields import build
+from codistill.training.builders import build_optimizer, build_schedule, hidden_matrices
 
 HIDDEN = ["1.weight", "2.weight", "3.weight"]  # One is wide, one tall and one square.
 

@@ -21,16 +21,16 @@ from codistill.models.build import build_model
 from codistill.models.config import parse_config
 from codistill.optim import precision
 from codistill.optim.optimizer import Optimizer
-from codistill.trainer.builders import (
+from codistill.options.fields import build, choices, fields
+from codistill.parallel.replica import ParallelDims
+from codistill.spec.models import TeamModels
+from codistill.training.builders import (
     OPTIMIZERS,
     build_optimizer,
     build_schedule,
     build_train_module,
 )
-from codistill.trainer.models import TeamModels
-from codistill.trainer.parallelize import ParallelDims
-from codistill.trainer.train_module import StepBatch
-from codistill.utils.options import build, choices, fields
+from codistill.training.step import StepBatch
 
 
 def options(**values):

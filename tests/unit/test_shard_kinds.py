@@ -17,7 +17,7 @@ from samples import LIMITS, assert_same_rows, foreign_shard, samples
 from codistill.cli import main
 from codistill.data.loader import Request
 from codistill.data.rows import concatenate
-from codistill.data.shards import Reader, find_shards
+from codistill.data.shards.reader import Reader, find_shards
 
 TYPES = {
     "input_ids": "i2",
@@ -156,7 +156,7 @@ def test_the_row_index_spares_unchanged_shards(tmp_path, printed, monkeypatch, z
         before, opened = sorted(os.listdir(data)), []
         with monkeypatch.context() as patch:
             patch.setattr(Reader, "summary", lambda *a: opened.append(a[1]) or summary(*a))
-            patch.setattr("codistill.trainer.launch.forecast", lambda *_: ())  # It samples rows.
+            patch.setattr("codistill.job.launch.forecast", lambda *_: ())  # It samples rows.
             files = flags(input_file=source, output_dir=tmp_path / "run", config_file="tiny")
             text = printed("train", "--dry_run", *files)
         assert sorted(os.listdir(data)) == before
@@ -202,7 +202,7 @@ def test_a_process_ends_cleanly_while_it_reads_a_shard_through_python(assets, tm
         archive.write(min((assets / "phase1").rglob("*.hdf5")), "a.hdf5")
     script = f"""
 import pathlib, threading
-from codistill.data.shards import Limits, Reader, Shard
+from codistill.data.shards.reader import Limits, Reader, Shard
 reader = Reader([Shard(pathlib.Path({str(path)!r}), "a.hdf5")], Limits(1000, 1000, 2))
 reader.block(0, 0)
 threading.Thread(target=lambda held=reader: threading.Event().wait(), daemon=True).start()

@@ -9,13 +9,13 @@ from conftest import prepare, write_documents
 from hypothesis import given
 from hypothesis import strategies as st
 
-from codistill.data import split
-from codistill.data.hdf5 import Limits
-from codistill.data.shards import find_shards
-from codistill.data.spool import read_spool, write_spool
-from codistill.data.text import Document
-from codistill.data.tokenizer import open_vocabulary
-from codistill.data.vocabulary import SPECIAL_TOKENS
+from codistill.data.prepare import split
+from codistill.data.prepare.spool import read_spool, write_spool
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.reader import find_shards
+from codistill.data.text.documents import Document
+from codistill.data.tokenizer.finding import open_vocabulary
+from codistill.data.tokenizer.vocabulary import SPECIAL_TOKENS
 from codistill.eval.held_out import held_out_rows
 
 

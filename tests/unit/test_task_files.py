@@ -8,10 +8,10 @@ import pyarrow.parquet
 import pytest
 from labelled import write_pairs, write_table, write_task
 
-from codistill.eval.suite import read_suite
-from codistill.eval.task_config import QUICK_TASKS, FinetuneConfig, SuiteConfig, TaskConfig
-from codistill.eval.tasks import read_task
-from codistill.utils.errors import InputError
+from codistill.errors import InputError
+from codistill.experiments.suite import read_suite
+from codistill.finetuning.config import QUICK_TASKS, FinetuneConfig, SuiteConfig, TaskConfig
+from codistill.finetuning.tasks import read_task
 
 
 @pytest.fixture

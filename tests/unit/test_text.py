@@ -8,11 +8,11 @@ from random import Random
 import pytest
 from conftest import documents
 
-from codistill.data.pairs import Span, make_pairs
-from codistill.data.sentences import split_sentences
-from codistill.data.text import find_text_files, read_documents, sentences_of
-from codistill.utils.errors import InputError
-from codistill.utils.files import Encoding
+from codistill.data.prepare.pairs import Span, make_pairs
+from codistill.data.text.documents import find_text_files, read_documents, sentences_of
+from codistill.data.text.sentences import split_sentences
+from codistill.errors import InputError
+from codistill.storage.files import Encoding
 
 TEXTS = documents(3, sentences=12)
 ALL = [sentence for document in TEXTS for sentence in document]

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import assert_same_rows
 
-from codistill.data.hdf5 import Limits
 from codistill.data.loader import Request
 from codistill.data.mixture import Mixture
 from codistill.data.rows import concatenate
-from codistill.data.tokens import Header, write_shard
-from codistill.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.data.shards.hdf5 import Limits
+from codistill.data.shards.tokens import Header, write_shard
+from codistill.data.tokenizer.vocabulary import SPECIAL_TOKENS, Vocabulary
 from codistill.data.windows import TokenSamples, _shuffled
-from codistill.utils.errors import InputError
+from codistill.errors import InputError
 
 VOCABULARY = Vocabulary((*SPECIAL_TOKENS.values(), *map(str, range(5, 20_000))), True)
 LIMITS = Limits(len(VOCABULARY), 64, None, VOCABULARY)

@@ -3,11 +3,11 @@
 import pytest
 
 from codistill.cli.train import parse_train_config
-from codistill.data.shards import training_vocabulary
-from codistill.data.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.data.shards.reader import training_vocabulary
+from codistill.data.tokenizer.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.errors import InputError
 from codistill.models.config import read_config
-from codistill.utils import files
-from codistill.utils.errors import InputError
+from codistill.storage import files
 
 TOKENS = (*SPECIAL_TOKENS.values(), "café", "##ñ", "a")
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from codistill.utils.errors import InputError
-from codistill.utils.flags import as_flags, parse
-from codistill.utils.options import option, values
-from codistill.utils.urls import URL, Location, open_url
+from codistill.errors import InputError
+from codistill.options.fields import option, values
+from codistill.options.flags import as_flags, parse
+from codistill.storage.urls import URL, Location, open_url
 
 
 @dataclass(frozen=True, kw_only=True)

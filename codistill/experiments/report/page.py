@@ -12,8 +12,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from codistill.errors import InputError
 from codistill.storage.local import atomic
-from codistill.utils.errors import InputError
 
 MOST_POINTS = 500
 """On one curve. That is about one for each pixel, and it bounds the page's size."""

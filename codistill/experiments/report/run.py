@@ -12,11 +12,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
+from codistill.errors import InputError
 from codistill.experiments.report.page import MOST_POINTS, Page
 from codistill.metrics.jsonl import metrics_files, metrics_path, rows_until
 from codistill.metrics.timers import PARTS
-from codistill.utils.errors import InputError
-from codistill.utils.files import read_json
+from codistill.storage.files import read_json
 
 Rows = list[dict[str, Any]]
 

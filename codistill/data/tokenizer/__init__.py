@@ -1,0 +1,1 @@
+"""Finding, training and checking tokenizers."""

@@ -1,0 +1,1 @@
+"""Task files, task heads, and training on them."""

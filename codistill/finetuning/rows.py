@@ -1,0 +1,106 @@
+"""From a task's text to rows of tokens, and from those to unpadded batches."""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from codistill.data.tokenizer.pretrained import PretrainedTokenizer
+from codistill.data.tokenizer.vocabulary import Vocabulary
+from codistill.errors import warn_once
+from codistill.finetuning.tasks import Split
+from codistill.models.batch import Batch
+
+
+class TokenRow(NamedTuple):
+    ids: list[int]
+    segments: list[int]
+    marked: Sequence[int] = ()
+    """The positions at which the model predicts, if it predicts for tokens."""
+
+
+def for_split_words(vocabulary: Vocabulary) -> Vocabulary:
+    """Byte-level BPE knows the start of a word by a space, which split words have lost."""
+    if not isinstance(vocabulary, PretrainedTokenizer):
+        return vocabulary
+    definition = json.loads(vocabulary.definition)
+    splitter = definition["pre_tokenizer"] or {}
+    steps = [s for s in splitter.get("pretokenizers", [splitter]) if s.get("type") == "ByteLevel"]
+    if not steps:
+        return vocabulary
+    steps[0]["add_prefix_space"] = True
+    settings = vocabulary.settings | {"add_prefix_space": True}
+    return dataclasses.replace(vocabulary, definition=json.dumps(definition), settings=settings)
+
+
+def encode_texts(
+    split: Split, vocabulary: Vocabulary, max_length: int, token_types: bool
+) -> list[TokenRow]:
+    """A row for each text or pair. One that is too long loses the end of its longer text."""
+    tokenizer = vocabulary.model_tokenizer()
+    inputs = [texts[0] if len(texts) == 1 else tuple(texts) for texts in split.texts]
+    encodings = tokenizer.encode_batch(inputs)
+    if long := [at for at, encoding in enumerate(encodings) if len(encoding) > max_length]:
+        warn_once(f"{split.path}: {len(long):,} row(s) are cut to {max_length} tokens")
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.enable_truncation(max_length)
+        for at in long:
+            encodings[at] = tokenizer.encode_batch([inputs[at]])[0]
+    return [TokenRow(e.ids, e.type_ids if token_types else [0] * len(e)) for e in encodings]
+
+
+def encode_words(split: Split, vocabulary: Vocabulary, max_length: int) -> list[TokenRow]:
+    """Rows that mark the first token of every word, in order. A long sentence takes several."""
+    special, room = vocabulary.special_ids, max_length - 2
+    words = list(dict.fromkeys(chain.from_iterable(split.texts)))
+    encodings = vocabulary.model_tokenizer().encode_batch(words, add_special_tokens=False)
+    unknown = [special.get("unk", special["mask"])]  # A word may be all control characters.
+    pieces = {w: e.ids[:room] or unknown for w, e in zip(words, encodings, strict=True)}
+
+    def windows(sentence: list[str]) -> Iterator[tuple[list[int], list[int]]]:
+        ids: list[int] = []
+        starts: list[int] = []
+        for word in sentence:
+            if len(ids) + len(pieces[word]) > room:
+                yield ids, starts
+                ids, starts = [], []
+            starts.append(1 + len(ids))
+            ids += pieces[word]
+        yield ids, starts
+
+    rows = [
+        TokenRow([special["cls"], *ids, special["sep"]], [0] * (len(ids) + 2), starts)
+        for sentence in filter(None, split.texts)
+        for ids, starts in windows(sentence)
+    ]
+    if extra := len(rows) - sum(map(bool, split.texts)):
+        warn_once(f"{split.path}: sentences are split {extra:,} time(s) to fit {max_length} tokens")
+    return rows
+
+
+def longest_first(rows: Sequence[TokenRow], chosen: Sequence[int]) -> list[int]:
+    """The order that a `Batch` keeps."""
+    return sorted(chosen, key=lambda at: -len(rows[at].ids))
+
+
+def pack(rows: Sequence[TokenRow]) -> Batch:
+    """`rows` come longest first, so the model's outputs are in their order."""
+    lengths = np.array([len(row.ids) for row in rows])
+    ids, segments, marks = np.full((3, len(rows), lengths.max()), -1)
+    for at, row in enumerate(rows):
+        ids[at, : len(row.ids)], segments[at, : len(row.ids)] = row.ids, row.segments
+        marks[at, list(row.marked)] = 0
+    return Batch.pack(ids, segments, lengths, marks, np.zeros(len(rows)))
+
+
+def inference_batches(rows: Sequence[TokenRow], tokens: int = 4096) -> Iterator[list[int]]:
+    """The indices of every row, in batches of like length and of about this many tokens."""
+    order, start = longest_first(rows, range(len(rows))), 0
+    while start < len(order):
+        size = max(1, tokens // len(rows[order[start]].ids))
+        yield order[start : start + size]
+        start += size

@@ -1,0 +1,1 @@
+"""What happens around the training: starting ranks, the output folder, and the final model."""

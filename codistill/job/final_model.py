@@ -1,0 +1,54 @@
+"""The `model` folder in which a run on `--text` leaves its best model."""
+
+from pathlib import Path
+
+from codistill.checkpoint.export import export
+from codistill.checkpoint.loading import open_model
+from codistill.checkpoint.search import candidates
+from codistill.config import TrainConfig
+from codistill.errors import InputError
+from codistill.options.fields import values
+from codistill.storage.outputs import holds, move_aside
+from codistill.storage.store import Store
+from codistill.storage.urls import Location, location
+
+_FOLDER = "model"
+_INPUTS = ("init_checkpoint", "teacher", "tokenizer", "vocab_file", "config_file", "eval_dir")
+
+
+def exports(config: TrainConfig) -> bool:
+    return bool(config.data.text) and not config.checkpoint.skip_checkpoint
+
+
+def check_export_place(config: TrainConfig) -> None:
+    """Only a run's own export may make way for its next, and not while the job reads from it."""
+    place, given = config.checkpoint.output / _FOLDER, values(config)
+    inputs = [(name, given[name]) for name in _INPUTS] + [("text", p) for p in config.data.text]
+    for name, source in inputs:
+        if source and f"{_whole_name(location(str(source)))}/".startswith(f"{_whole_name(place)}/"):
+            raise InputError(
+                f"--{name} {source} is where this run would leave its model; "
+                "choose another --output_dir"
+            )
+    if not candidates(config.checkpoint.output_dir) and Store(place).list():
+        raise InputError(
+            f"{place} holds files that are not this run's; choose another --output_dir"
+        )
+
+
+def _whole_name(place: Location) -> str:
+    return str(place.resolve() if isinstance(place, Path) else place)
+
+
+def set_export_aside(config: TrainConfig) -> None:
+    """A run that goes further will export again."""
+    if aside := move_aside(config.checkpoint.output / _FOLDER):
+        print(f"moved the earlier export to {aside}", flush=True)
+
+
+def export_once(config: TrainConfig) -> None:
+    run = config.checkpoint.output
+    if not holds(run / _FOLDER, "config.json", "model.safetensors"):
+        export(best := open_model(str(run)), run / _FOLDER)
+        print(f"exported the best model: {best.pick}", flush=True)
+    print(f"{run / _FOLDER} holds the model, for transformers' from_pretrained", flush=True)

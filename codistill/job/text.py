@@ -1,0 +1,180 @@
+"""The token shards that `--text` makes before a run, and the vocabulary if there is none."""
+
+import hashlib
+import re
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from threading import Thread
+
+import numpy as np
+
+from codistill.checkpoint.resume import committed
+from codistill.checkpoint.search import candidates
+from codistill.compat.loading import LegacyHints
+from codistill.config import TrainConfig
+from codistill.data.prepare.config import PrepareConfig
+from codistill.data.prepare.run import prepare
+from codistill.data.shards.tokens import SUFFIX, Header
+from codistill.data.text.documents import find_text_files
+from codistill.data.tokenizer.finding import find_vocabulary, open_vocabulary
+from codistill.data.tokenizer.vocabulary import Vocabulary
+from codistill.distributed.watchdog import Watchdog
+from codistill.errors import InputError
+from codistill.models.config import read_config
+from codistill.options.fields import replace
+from codistill.options.presets import find_preset, listed_paths
+from codistill.storage.files import read_json
+from codistill.storage.local import await_file, write_text
+from codistill.storage.outputs import holds
+
+_SHARDS = "shards"
+_WHOLE = ".prepared"
+"""In a finished folder of shards. It holds a digest of their text, and of how that was read."""
+_USUAL_LENGTH = 512
+_TOKENS_PER_WIDTH = 64
+"""With a larger vocabulary, a narrow model would spend most of its time on the output layer."""
+_POLL_SECONDS = 0.05
+
+
+def with_prepared_text(config: TrainConfig, elsewhere: Path | None = None) -> TrainConfig:
+    """The config with shards of its `--text` as its input. They are made if they are not there.
+
+    New shards go in the run's folder, unless `elsewhere` is given.
+    """
+    data = config.data
+    if not data.text:
+        return config
+    vocabulary, root = _vocabulary(config), elsewhere or config.checkpoint.output_dir
+    if vocabulary is None:
+        folders = [_shards(config, data.text, None, root)]
+        vocabulary = find_vocabulary(folders[0])
+    elif not data.weights:
+        folders = [_shards(config, data.text, vocabulary, root)]
+    if data.weights:
+        folders = [_shards(config, (path,), vocabulary, root) for path in data.text]
+    return replace(config, input_file=",".join(map(str, folders)))
+
+
+def _shards(
+    config: TrainConfig, paths: tuple[Path, ...], vocabulary: Vocabulary | None, root: Path
+) -> Path:
+    """The folder that holds this text in this vocabulary, or in a new one."""
+    data, run = config.data, config.checkpoint.output_dir
+    files = find_text_files(paths, exclude=run, encoding=data.encoding)
+    text = _digest([*map(_contents, files), data.text_key, data.encoding, data.encoding_errors])
+    made = {marker.parent: marker.read_text() for marker in run.glob(f"{_SHARDS}/*/*/{_WHOLE}")}
+    if vocabulary:
+        made = {each: made[each] for each in sorted(made) if _is_in(each, vocabulary)}
+        for folder in (each for each in made if made[each] == text):
+            return folder
+    name = re.sub(r"[^\w.-]+", "_", paths[0].resolve().name) or "text"
+    most = len(vocabulary) if vocabulary else _most_tokens(config)
+    tokens = vocabulary.fingerprint if vocabulary else (data.vocab_size, most)
+    place = Path(_SHARDS, _digest([text, tokens])[:12], name)
+    if run / place in made:
+        return run / place
+
+    folder = root / place
+    how = PrepareConfig(
+        text=paths,
+        output_dir=folder,
+        vocab_size=None if vocabulary else data.vocab_size,
+        shard_format="tokens",
+        max_seq_length=_USUAL_LENGTH,
+        text_key=data.text_key,
+        encoding=data.encoding,
+        encoding_errors=data.encoding_errors,
+        origins={name: config.origin(name) for name in ("text_key", "encoding", "encoding_errors")},
+    )
+    # Shards with no digest may hold other text out, so a run that began on them must keep them.
+    for older in (each for each in made if vocabulary and not made[each]):
+        with tempfile.TemporaryDirectory() as scratch:  # Holding text out may drop some lines.
+            prepare(replace(how, output_dir=Path(scratch), test_fraction=0), vocabulary, files)
+            same = _token_counts(older) == _token_counts(Path(scratch))
+        if same:
+            if root == run:
+                write_text(older / _WHOLE, text)
+            return older
+    if not holds(folder, f"corpus_training_0{SUFFIX}"):  # A job may have died just after this.
+        print(f"{folder}: {prepare(how, vocabulary, files, most)}", flush=True)
+    write_text(folder / _WHOLE, text)
+    return folder
+
+
+def _contents(file: Path) -> tuple[list[str], str]:
+    """A copy of the text is the same text, wherever it lies. Its suffix says how it is read."""
+    with file.open("rb") as stream:
+        return file.suffixes[-2:], hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _digest(parts: Sequence[object]) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _is_in(folder: Path, vocabulary: Vocabulary) -> bool:
+    own = find_vocabulary(folder)
+    return own is not None and own.fingerprint == vocabulary.fingerprint
+
+
+def _token_counts(folder: Path) -> Counter[int]:
+    counts: Counter[int] = Counter()
+    for path in folder.glob(f"*{SUFFIX}"):
+        header = Header.read(path)
+        tokens = np.memmap(path, header.dtype, "r")[-header.tokens :]
+        for start in range(0, header.tokens, 1 << 24):
+            counts += Counter(dict(enumerate(np.bincount(tokens[start : start + (1 << 24)]))))
+        del counts[header.cls_id], counts[header.sep_id]
+    return counts
+
+
+def _most_tokens(config: TrainConfig) -> int:
+    """The largest new vocabulary that suits every team's model."""
+    if config.init.config_file is None:
+        raise InputError("give the model's --config_file, or an --init_checkpoint that has one")
+    sizes = []
+    for name in listed_paths(config.init.config_file):
+        model = read_config(path := find_preset(name, ".json", "--config_file"))
+        stated = "vocab_size" in read_json(path)
+        sizes.append(model.vocab_size if stated else _TOKENS_PER_WIDTH * model.hidden_size)
+    return min(sizes)
+
+
+def prepare_on_first_rank(config: TrainConfig, watchdog: Watchdog) -> TrainConfig:
+    """Every rank calls this. It may outlast `--timeout`, for as long as the first rank is alive."""
+    first, store = watchdog.context.rank == 0, watchdog.new_store()
+
+    def wait() -> None:
+        heard = None
+        while not store.check(["text/prepared"]):
+            if heard != (heard := store.add("text/heartbeat", int(first))):
+                watchdog.waiting_for("rank 0 to prepare the text")
+            time.sleep(_POLL_SECONDS if first else 10 * _POLL_SECONDS)
+
+    (waiter := Thread(target=wait, daemon=True)).start()
+    if first:
+        watchdog.new_store().set("text/prepared", with_prepared_text(config).data.input_file)
+    waiter.join()
+    config = replace(config, input_file=store.get("text/prepared").decode())
+    for folder in config.data.sources:
+        await_file(Path(folder, _WHOLE))
+    return config
+
+
+def _vocabulary(config: TrainConfig) -> Vocabulary | None:
+    """None means that the model is new, and that one is to be trained."""
+    if given := config.data.tokenizer or config.data.vocab_file:
+        return open_vocabulary(given)
+    saving, init = config.checkpoint, config.init
+    for snapshot in filter(None, map(committed, candidates(saving.output_dir))):
+        if vocabulary := find_vocabulary(snapshot.folder):  # The first model may be gone by now.
+            return vocabulary
+    model = saving.resume_from or init.init_checkpoint or config.teacher.model
+    if model is None:
+        return None
+    hints = LegacyHints(init.config_file if init.init_checkpoint else config.teacher.config_file)
+    if vocabulary := hints.open(str(model), any_team=True).vocabulary:
+        return vocabulary
+    raise InputError(f"--text needs a tokenizer, and {model} has none; give its --tokenizer")

@@ -1,0 +1,1 @@
+"""Data, sharded and tensor parallelism, applied to a model from outside."""

@@ -1,0 +1,142 @@
+"""How long a job would take by each method: a step is timed here, and the link is calculated."""
+
+import dataclasses
+import statistics
+import time
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import torch
+
+from codistill.config import TrainConfig
+from codistill.data.loader import Request
+from codistill.distill.config import DistillConfig
+from codistill.distill.source import TargetSource
+from codistill.distributed.runtime import configure_runtime
+from codistill.distributed.teams import Teams
+from codistill.models.base import Bert
+from codistill.models.batch import Batch
+from codistill.models.build import build_model, parameter_count
+from codistill.parallel.replica import ParallelDims
+from codistill.plan.sample import DataSample
+from codistill.plan.traffic import Messages, all_reduce_bytes, team_traffic
+from codistill.spec.run import RunSpec
+from codistill.spec.teacher import build_teacher
+from codistill.sync.config import DiLoCoConfig
+from codistill.training.builders import build_train_module
+from codistill.training.step import StepBatch
+
+_ROUNDS, _MOST_MICRO_BATCHES = 3, 2
+_BACKWARD_SHARE = 2 / 3
+
+
+class StepTimes(NamedTuple):
+    """In seconds."""
+
+    alone: float
+    peer: float
+    """What each peer's predictions add."""
+
+
+class _Mirror(TargetSource):
+    """The model as its own peer, which costs what another would."""
+
+    def __init__(self, model: Bert) -> None:
+        self.model, self.runs = model, False
+
+    @torch.no_grad()
+    def targets(self, outputs: Any, inputs: Any) -> dict[str, list[Any]]:
+        if not self.runs:
+            return {}
+        predictions = self.model.eval()(inputs)
+        self.model.train()
+        return {head: [predictions[head]] for head in outputs}
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {}
+
+    def load_state_dict(self, state: Any) -> None:
+        return
+
+
+def time_steps(spec: RunSpec, device: torch.device) -> StepTimes:
+    """Train a new, unsharded model on one rank's share of a few batches."""
+    config = dataclasses.replace(spec.config, distill=DistillConfig(), diloco=DiLoCoConfig())
+    configure_runtime(config.runtime, device)
+    alone = Teams(1, 0, 1, 0, None, None)  # type: ignore[arg-type]
+    dims = ParallelDims(alone, device, compiled=config.runtime.compile)
+    model, teacher = build_model(spec.models.configs[spec.config.job_teams[0]]), None
+    if spec.teacher and not (spec.teacher.cache or config.teacher.ranks):
+        teacher = build_teacher(spec.teacher, config, dims, model.config)
+    module = build_train_module(model, config, spec.models, dims, spec.precision, teacher)
+    mirror = _Mirror(model)
+    peers = module.distillations["codistiller"]._replace(source=mirror)
+    module.distillations = {**module.distillations, "codistiller": peers}
+
+    accumulation = config.data.gradient_accumulation_steps
+    size, count = (
+        config.data.micro_batch_size(spec.team_size),
+        min(accumulation, _MOST_MICRO_BATCHES),
+    )
+    with closing(spec.samples()) as source:
+        rows = [source.read(Request(0, n * size, size)) for n in range(count)]
+    batch = StepBatch([Batch.pack(*each).to(device) for each in rows])
+
+    def step(with_peer: bool) -> float:
+        mirror.runs = with_peer
+        start, before = time.perf_counter(), module.timers.seconds["optimizer"]
+        module.step(batch, 0.0).grad_norm.item()  # This waits for the device.
+        update = module.timers.seconds["optimizer"] - before
+        return (time.perf_counter() - start - update) * accumulation / count + update
+
+    step(with_peer=True)  # The first is slow.
+    rounds = [(step(with_peer=False), step(with_peer=True)) for _ in range(_ROUNDS)]
+    without, with_one = map(statistics.median, zip(*rounds, strict=True))
+    return StepTimes(without, max(0.0, with_one - without))
+
+
+def finishing_times(
+    spec: RunSpec, sample: DataSample, step: StepTimes, mbps: float
+) -> dict[str, float]:
+    """Seconds to the end of the phase by each method, fastest first, at the same batch a rank.
+
+    A job of one team is taken to have half of its ranks on each side of the link.
+    """
+    config, start = spec.config, spec.resume.state.step
+    steps, sides = max(0, spec.last_step - start), max(2, config.num_teams)
+
+    def waiting(messages: Messages, pace: float) -> float:
+        travel = messages.size * 8 / (mbps * 1e6)
+        return messages.times * max(0.0, travel - messages.steps_in_flight * pace)
+
+    def seconds(method: TrainConfig) -> float:
+        distill = method.distill
+        peers = len(distill.peers_of(0, sides)) * distill.runs_peers
+        distilled = spec.last_step - max(start, distill.burnin_steps + distill.steps_in_flight)
+        pace = step.alone + peers * step.peer
+        waits = sum(waiting(each, pace) for each in team_traffic(spec, method, sample))
+        return steps * step.alone + max(0, distilled) * peers * step.peer + waits
+
+    # DDP sends the gradients during the last micro-batch's backward pass.
+    size = all_reduce_bytes(parameter_count(spec.models.configs[0]), sides)
+    gradients = Messages(steps, size, _BACKWARD_SHARE / config.data.gradient_accumulation_steps)
+    times = {"all-reduce, as one team": steps * step.alone + waiting(gradients, step.alone)}
+    times |= {name: seconds(method) for name, method in _methods(config, sides).items()}
+    return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def _methods(config: TrainConfig, sides: int) -> dict[str, TrainConfig]:
+    """By the flags that choose them. They keep the job's burn-in and its intervals."""
+    own, every = config.distill, config.diloco.every or config.distill.every
+    apart = DistillConfig(num_teams=sides, burnin_steps=own.burnin_steps, every=own.every)
+    others: dict[str, tuple[DistillConfig, dict[str, Any]]] = {
+        "--online_distillation weights": (dataclasses.replace(apart, mode="original"), {}),
+        "--online_distillation overlap": (dataclasses.replace(apart, mode="overlap"), {}),
+        f"--diloco_steps {every}": (apart, {"every": every}),
+        f"--diloco_steps {every} --diloco_bits 2": (apart, {"every": every, "bits": 2}),
+    }
+    methods = {"this job": config} if config.num_teams > 1 else {}
+    return methods | {
+        name: dataclasses.replace(config, distill=distill, diloco=DiLoCoConfig(**outer))
+        for name, (distill, outer) in others.items()
+    }

@@ -1,1 +1,0 @@
-"""The training loop, and the builders that wire the parts together."""

@@ -1,1 +1,0 @@
-"""Errors, files, flags and the host machine."""
