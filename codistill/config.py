@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from codistill.checkpoint.config import CheckpointConfig, InitConfig
+from codistill.checkpoint.migrate import RemovedConfig
 from codistill.compat.config import UNUSED, LegacyConfig
 from codistill.data.config import DataConfig, StorageConfig
 from codistill.distill.config import DistillConfig
@@ -55,6 +56,7 @@ class TrainConfig:
     parallel: ParallelConfig
     runtime: RuntimeConfig
     legacy: LegacyConfig
+    removed: RemovedConfig
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)
     """Who chose each value that is not a default."""
 
@@ -81,11 +83,6 @@ class TrainConfig:
             )
         if self.init.init_checkpoint and self.teacher.init_teacher_layers:
             raise InputError("give either --init_checkpoint or --init_teacher_layers")
-        if self.optimizer.apex and (parallel.fsdp or parallel.tensor_parallel_size > 1):
-            raise InputError(
-                "--apex takes norms on each rank alone, which is wrong under --fsdp or "
-                "--tensor_parallel_size; leave it out to use the built-in optimizers"
-            )
         if self.teacher.ranks % (shards := parallel.layer_shards):
             raise InputError(
                 f"--tensor_parallel all splits each of the teacher's stages over {shards} ranks, "

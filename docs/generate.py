@@ -48,7 +48,7 @@ def keywords_module() -> str:
     text = KEYWORDS_INTRO
     for name in ("prepare", "train", "finetune"):
         text += f"\n\nclass {name.title()}Flags(TypedDict, total=False):\n"
-        for flag, field in options.fields(import_module(f"codistill.cli.{name}").Config).items():
+        for flag, field in options.offered(import_module(f"codistill.cli.{name}").Config).items():
             if "positional" not in field.metadata:
                 line = f"    {flag}: {keyword_type(field)}"
                 text += line + "  # noqa: E501  # fmt: skip" * (len(line) > 100) + "\n"
@@ -81,7 +81,8 @@ def flags_page() -> Iterator[str]:
         if own := [field for field in members if not options.is_part(field)]:
             yield flag_table(own)
         for part in filter(options.is_part, members):
-            yield from (f"### {part.type.__doc__}", flag_table(options.fields(part.type).values()))
+            if offered := options.offered(part.type):
+                yield from (f"### {part.type.__doc__}", flag_table(offered.values()))
 
 
 def flag_table(fields: Iterable[Field]) -> str:

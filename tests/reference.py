@@ -66,14 +66,6 @@ def as_sent(model, weight_format):
     return model
 
 
-def pull(models, sent, share):
-    for team, model in enumerate(models):
-        every = zip(*(each.parameters() for each in (model, *sent)), strict=True)
-        for weight, *copies in every:
-            ours = copies.pop(team)
-            weight.data += share * (torch.stack(copies).mean(0) - ours)
-
-
 class DiLoCo:
     def __init__(self, models, lr, momentum):
         self.models, self.shared = models, copy.deepcopy(models[0])
@@ -173,8 +165,6 @@ def codistil(models, batch_of, options, teacher=None):
             sent = [as_sent(model, options.swap_precision) for model in models]
             landings[step + (options.swap_delay or 0)] = sent
         stale = landings.get(step, stale)
-        if options.swap_pull and step in landings:
-            pull(models, stale, options.swap_pull)
         if outer and step and step % options.diloco_steps == 0:
             outer.step()
             stale = copy.deepcopy(models) if distilling and mode == "logit" else stale
@@ -196,6 +186,4 @@ def codistil(models, batch_of, options, teacher=None):
             loss.backward()
             optimizers[team].step(learning_rate(options, step))
             losses[team].append(loss.item())
-    if options.swap_pull and options.max_steps in landings:
-        pull(models, landings[options.max_steps], options.swap_pull)
     return losses

@@ -84,9 +84,7 @@ class TrainFlags(TypedDict, total=False):
     beta2: float | None
     max_grad_norm: float | None
     ema_decay: float | None
-    apex: bool | None
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None
-    peer_precision: Literal["bf16", "int8"] | None
     loss_scale: float | None
     init_loss_scale: float | None
     max_skipped_steps: int | None
@@ -99,7 +97,6 @@ class TrainFlags(TypedDict, total=False):
     distillation_temperature: float | None
     peer_dropout: bool | None
     topology: Literal["all", "ring"] | None
-    swap_pull: float | None
     swap_precision: Literal["fp32", "bf16", "int8"] | None
     swap_delay: int | None
     logit_payload: Literal["dense", "topk", "sampled"] | None

@@ -52,6 +52,7 @@ def resolve_settings(
         )
 
     stored = _find_stored(chosen)
+    _check_removed(chosen, stored, report)
     begun = _stored_layer(stored, chosen)
     layers = [dialect, begun, *_recipe_layers(recipes, typed, stored, begun), typed]
     settings = Settings(TrainConfig, [*_implied_layers(Settings(TrainConfig, layers)), *layers])
@@ -118,6 +119,18 @@ def _find_stored(chosen: Settings) -> "StoredOptions | None":
     return stored
 
 
+def _check_removed(chosen: Settings, stored: "StoredOptions | None", report: Report) -> None:
+    """The command that began a run must resume it, so that run alone takes a removed flag."""
+    for name, value in chosen.values.items():
+        traits = chosen.fields[name].metadata
+        if value and "removed" in traits:
+            message = f"{chosen.origins[name].refer(name)} has been removed; {traits['help']}"
+            if not stored or stored.values.get(name) != value:
+                raise InputError(message)
+            if "free" in traits:
+                report(message)
+
+
 def _stored_layer(stored: "StoredOptions | None", chosen: Settings) -> Layer:
     """What decided the run's course, as far as it had any effect and this job can take it over."""
     if stored is None:
@@ -154,8 +167,6 @@ def _implied_layers(chosen: Settings) -> list[Layer]:
         imply("--phase2", extra_masking=0.0)
     if now.text:
         imply("the default for --text", eval_on_start=True)
-    if now.apex:
-        imply("--apex", optimizer="lamb")
     for name, schedule in (
         ("cooldown_proportion", "wsd"),
         ("cooldown_steps", "wsd"),

@@ -1,10 +1,8 @@
-"""The optimizers of Google's BERT code, and apex's."""
+"""The Adam of Google's BERT code."""
 
 from typing import Any
 
 import torch
-
-from codistill.errors import InputError
 
 
 class BertAdam(torch.optim.AdamW):
@@ -22,22 +20,3 @@ class BertAdam(torch.optim.AdamW):
         # After this many updates, AdamW has no bias correction either.
         torch._foreach_clamp_min_([state["step"] for state in self.state.values()], 1e9)
         super().step()
-
-
-def apex_optimizer(name: str, groups: list[dict], **defaults: Any) -> torch.optim.Optimizer:
-    groups = [group | {"step": 0} for group in groups]  # apex counts its updates here.
-    if name == "lamb":  # Gradients arrive clipped, so its own clipping is put out of reach.
-        return import_apex().FusedLAMB(groups, eps=1e-6, max_grad_norm=1e30, **defaults)
-    return import_apex().FusedAdam(groups, eps=1e-8, adam_w_mode=True, **defaults)
-
-
-def import_apex() -> Any:
-    try:
-        import amp_C  # type: ignore[import-not-found]  # noqa: F401  (apex's CUDA kernels)
-        from apex import optimizers
-    except ImportError as error:
-        raise InputError(
-            f"--apex needs NVIDIA's apex, built with its CUDA extensions ({error}); "
-            "leave the flag out to use the built-in optimizers, which do the same maths"
-        ) from error
-    return optimizers

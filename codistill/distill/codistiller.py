@@ -58,8 +58,8 @@ class Codistiller(TargetSource):
         weight_format: How matrices travel. The default is "bf16" in "overlap", else "fp32".
         delay: In "overlap", the steps from sending weights to using them: half of `every`
             by default.
-        pull: At each swap, also move the parameters this share of the way to the peers' mean.
-            For two teams 0.5 averages them. All teams must then start from the same weights.
+        pull: Only for going on with a run that an earlier release began with it. To average
+            the teams' weights, use `DiLoCo`.
         payload: In "logit", send "dense" logits, the "topk" and their tail, or "sampled" tokens.
         payload_size: The tokens for each row of a compact payload.
         peer_model: Builds a model like that of the team with this number, on this device. Give

@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from codistill.comm.formats import Payload, WeightFormat
 from codistill.errors import InputError
-from codistill.optim.config import SWAPS
 from codistill.options.fields import Condition, free, option
 from codistill.storage.urls import Location
 
@@ -21,6 +20,10 @@ _SEVERAL_TEAMS = Condition(lambda o: o.num_teams != 1, "with --num_teams 2 or mo
 _CODISTILS = Condition(
     lambda o: o.online_distillation != "none" and o.num_teams != 1, "with --online_distillation"
 )
+_SWAPS = Condition(
+    lambda o: o.online_distillation in ("original", "overlap") and o.num_teams != 1,
+    "with --online_distillation weights or overlap",
+)
 _OVERLAPS = Condition(
     lambda o: o.online_distillation == "overlap" and o.num_teams != 1,
     "with --online_distillation overlap",
@@ -34,7 +37,7 @@ _COMPACT = Condition(
     "with --logit_payload topk or sampled",
 )
 _SWAPS_BETWEEN_JOBS = Condition(
-    lambda o: o.exchange_dir and SWAPS.holds(o), "with --exchange_dir and --online_distillation"
+    lambda o: o.exchange_dir and _SWAPS.holds(o), "with --exchange_dir and --online_distillation"
 )
 
 
@@ -79,7 +82,7 @@ class DistillConfig:
         50,
         least=1,
         flag="distillation_steps",
-        when=SWAPS,
+        when=_SWAPS,
     )
     weight: float = option(
         "the factor on the divergence (default: from 0.3 to 3, as the text repeats more)",
@@ -102,23 +105,24 @@ class DistillConfig:
         flag="distillation_temperature",
         when=_for_peers_or("teacher_temperature"),
     )
-    peer_dropout: bool = option("run the peers with dropout", False, needs=SWAPS)
+    peer_dropout: bool = option("run the peers with dropout", False, needs=_SWAPS)
     topology: Topology = option(
         "learn from all the other teams, or from the next only", "all", when=_CODISTILS
     )
     pull: float = option(
-        "start all teams alike, and at each swap move this share of the way to the peers",
+        "to average the teams' weights, give --diloco_steps",
         0.0,
         least=0,
         most=1,
         flag="swap_pull",
-        needs=SWAPS,
+        removed=True,
+        needs=_SWAPS,
     )
     weight_format: WeightFormat | None = option(
         "how weights travel (default: bf16 in overlap, else fp32)",
         None,
         flag="swap_precision",
-        needs=SWAPS,
+        needs=_SWAPS,
     )
     delay: int | None = option(
         "the steps until a swap is used (default: half of --distillation_steps)",
@@ -215,7 +219,7 @@ class DistillConfig:
 
     def __post_init__(self) -> None:
         if self.folder and self.exchanges_logits:
-            raise InputError(f"--exchange_dir applies only {SWAPS.words}")
+            raise InputError(f"--exchange_dir applies only {_SWAPS.words}")
         if self.compact and self.reverse:
             raise InputError(
                 "--distillation_loss reverse_kl needs the peer's probability of every token, which "

@@ -11,7 +11,7 @@ from codistill.comm.link import Link, Transfer
 from codistill.distill.config import DistillConfig
 from codistill.distill.exchange import Exchange, Heads
 from codistill.distill.peers import Peers
-from codistill.sync.pull import SwapPull
+from codistill.distributed.dtensor import local, part_for
 
 
 class _Swap(NamedTuple):
@@ -27,11 +27,9 @@ class WeightSwap(Exchange):
     def __init__(
         self, model: nn.Module, published: nn.Module, peers: Peers, config: DistillConfig
     ) -> None:
-        self.published, self.peers, self.config = published, peers, config
+        self.model, self.published, self.peers, self.config = model, published, peers, config
         self.format = config.wire_format
         self.link = Link(peers.teams, config.peers_of)
-        models = list(peers.models.values())
-        self.sync = SwapPull(model, models, config.pull) if config.pull else None
         self.received = False
         self._swap: _Swap | None = None
         # From the host, Gloo's own thread carries a swap, and the device's queues stay free.
@@ -56,7 +54,7 @@ class WeightSwap(Exchange):
 
     def advance(self, step: int) -> None:
         if swap := self._landing(step):
-            self._install(swap, self.sync)
+            self._install(swap, self.config.pull)
         if step <= self.config.burnin_steps:  # A second burn-in outdates the peers.
             self.received = False
         if self.config.swap_due(step):
@@ -71,7 +69,7 @@ class WeightSwap(Exchange):
         payload = codec.encode(self.published, self.format, self._device)
         self._swap = self._start(payload, step + self.config.steps_in_flight)
         if self._swap.due == step:  # Weights must not move between forward and backward.
-            self._install(self._swap, None if mid_step else self.sync)
+            self._install(self._swap, 0 if mid_step else self.config.pull)
 
     def _start(self, payload: Tensor | None, due: int) -> _Swap:
         if payload is None:
@@ -79,17 +77,32 @@ class WeightSwap(Exchange):
         sizes = [codec.encoded_size(self.peers.models[n], self.format) for n in self.link.peers]
         return _Swap(due, self.link.start(payload, sizes))
 
-    def _install(self, swap: _Swap, sync: SwapPull | None) -> None:
+    def _install(self, swap: _Swap, pull: float) -> None:
         payloads = iter(swap.transfer.wait() if swap.transfer else ())
-        peers = self.link.peers
-        if sync:
-            self.peers.install(peers[0], swap.transfer and swap.transfer.outgoing, self.format)
-            sync.sent = [weight.clone() for weight in self.peers.models[peers[0]].parameters()]
-        for team in peers:
+        sent = self._as_decoded(swap) if pull else []
+        for team in self.link.peers:
             self.peers.install(team, next(payloads, None), self.format)
-        if sync:
-            sync.step()
+            if pull:
+                self._pull(sent, self.peers.models[team], pull / len(self.link.peers))
         self.received, self._swap = True, None
+
+    def _as_decoded(self, swap: _Swap) -> list[Tensor]:
+        """Our side of the swap, as the peers see it. A peer's model serves to decode it."""
+        team = self.link.peers[0]
+        self.peers.install(team, swap.transfer and swap.transfer.outgoing, self.format)
+        return [weight.clone() for weight in self.peers.models[team].parameters()]
+
+    @torch.no_grad()
+    def _pull(self, sent: list[Tensor], peer: nn.Module, share: float) -> None:
+        """A run that began with the removed `--swap_pull` goes on moving toward its peers.
+
+        The gap is measured from the weights that we sent, so our progress since then is kept.
+        """
+        for weight, ours, theirs in zip(
+            self.model.parameters(), sent, peer.parameters(), strict=True
+        ):
+            gap = (theirs - ours).nan_to_num_(0, 0, 0)  # A diverged team pulls no other.
+            local(weight.data).add_(part_for(weight, gap), alpha=share)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Of a swap in flight it holds what we sent, so that saving never waits for the link."""

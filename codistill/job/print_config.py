@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from codistill.config import TrainConfig
-from codistill.options.fields import fields, is_part, members, values
+from codistill.options.fields import is_part, members, offered, values
 from codistill.options.layers import DEFAULT, Layer, Settings
 
 # A recipe cannot give the first two, and the others say what this command is to do.
@@ -19,8 +19,10 @@ def as_toml(config: TrainConfig) -> str:
         every["distillation_loss"] = config.distill.loss_name
     lines = []
     for member in members(config):
-        lines += ["", f"# {member.type.__doc__}"] if is_part(member) else []
-        for name in fields(member.type) if is_part(member) else [member.name]:
+        names = list(offered(member.type)) if is_part(member) else [member.name]
+        if names and is_part(member):
+            lines += ["", f"# {member.type.__doc__}"]
+        for name in names:
             value, comment = every[name], config.origin(name).name
             if name in idle:
                 comment += f"; it applies only {idle[name].words}"

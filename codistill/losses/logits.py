@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from codistill.distributed.collectives import gather_rows, stack_from_ranks
-from codistill.ops.cpu import int8
 from codistill.ops.cpu.matmul import product
 
 # Elements in one chunk of logits: enough rows for an efficient matrix multiplication.
@@ -76,7 +75,6 @@ class LazyLogits:
         self.dtype = torch.get_autocast_dtype(kind) if lowered else weight.dtype
         # Only the lowered copy is padded, so parameters and exports keep their true shape.
         self._padding = -len(weight) % ALIGNMENT if lowered else 0
-        self._int8_weight = int8.quantize(weight) if int8.enabled() else None
         self.cast_hidden = hidden.detach().to(self.dtype)
 
     @property
@@ -99,16 +97,11 @@ class LazyLogits:
         """These rows, detached, followed by any padding columns, which are zero."""
         if rows.start in self._kept:
             return self._kept.pop(rows.start)
-        return self._product(rows, self._cast_bias)
+        return product(self.cast_hidden[rows], self.cast_weight, self._cast_bias)
 
     def unbiased(self, rows: slice) -> Tensor:
         """As `padded`, but for a reader that adds the bias itself, which saves a pass."""
-        return self._product(rows, None)
-
-    def _product(self, rows: slice, bias: Tensor | None) -> Tensor:
-        if self._int8_weight:
-            return int8.product(self.cast_hidden[rows], self._int8_weight, bias)
-        return product(self.cast_hidden[rows], self.cast_weight, bias)
+        return product(self.cast_hidden[rows], self.cast_weight)
 
     def __getitem__(self, rows: slice) -> Tensor:
         return self.padded(rows)[:, : self.shape[1]]

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from codistill.errors import InputError
 from codistill.options.fields import MOST_STEPS, Condition, free, option
 
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
@@ -12,10 +11,6 @@ PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
 _MUON = Condition(lambda o: o.optimizer == "muon", "with --optimizer muon")
 WSD = Condition(lambda o: o.lr_schedule == "wsd", "with --lr_schedule wsd")
 _POLYNOMIAL = Condition(lambda o: o.lr_schedule == "polynomial", "with --lr_schedule polynomial")
-SWAPS = Condition(
-    lambda o: o.online_distillation in ("original", "overlap") and o.num_teams != 1,
-    "with --online_distillation weights or overlap",
-)
 _FP16 = Condition(lambda o: o.precision == "fp16", "with --precision fp16")
 
 
@@ -48,11 +43,6 @@ class OptimizerConfig:
         least=0,
         below=1,
     )
-    apex: bool = free("use apex's FusedLAMB or FusedAdam", False)
-
-    def __post_init__(self) -> None:
-        if self.apex and self.name not in ("lamb", "adam"):
-            raise InputError(f"apex has no {self.name}; leave --apex out")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,12 +118,6 @@ class PrecisionConfig:
 
     name: PrecisionName = option(
         "auto is bf16 where that is faster, else fp32", "auto", flag="precision", common=True
-    )
-    peer: Literal["bf16", "int8"] | None = free(
-        "how peers' models compute; int8 is for CPUs (default: as --precision)",
-        None,
-        flag="peer_precision",
-        needs=SWAPS,
     )
     loss_scale: float = option("a static loss scale; 0 is dynamic", 0.0, least=0, needs=_FP16)
     init_loss_scale: float = free(

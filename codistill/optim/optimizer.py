@@ -91,8 +91,7 @@ class Optimizer:
                     saved[f"{key}.{name}"] = sharded_like(
                         value, self.weights[name] if alike else part
                     )
-        holders = *self.inner.param_groups, *self.inner.state.values()
-        steps = [torch.as_tensor(each["step"]).float() for each in holders if "step" in each]
+        steps = [own["step"].float() for own in self.inner.state.values() if "step" in own]
         return saved | ({"step": steps[0]} if steps else {})
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
@@ -107,9 +106,6 @@ class Optimizer:
             if "step" in saved:
                 own["step"] = saved["step"].to(part.device, copy=True)
             self.inner.state[part] = own
-        for group in self.inner.param_groups:
-            if "step" in group:
-                group["step"] = int(saved["step"])
 
     def _completed(self, states: States) -> States:
         """With zeros for each parameter that has had no gradient, where its group has state."""

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from codistill.distributed.host import is_amd
-from codistill.errors import InputError
 from codistill.losses.fused import without_autocast
-from codistill.ops.cpu import int8, kernels
 from codistill.optim.config import PrecisionConfig, PrecisionName
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,16 +34,9 @@ def choose_precision(name: PrecisionName, device: torch.device, width: int) -> s
     return "bf16" if faster else "fp32"
 
 
-def check_peer_precision(name: str | None, device: torch.device) -> None:
-    if name == "int8" and (device.type != "cpu" or kernels.library() is None):
-        raise InputError("--peer_precision int8 needs a CPU and a C++ compiler; leave it out")
-
-
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
     if precision == "fp32":  # An fp32 teacher may run inside its student's autocast.
         return without_autocast(device)
-    if precision == "int8":
-        return int8.autocast()
     return torch.autocast(device.type, DTYPES[precision])
 
 

@@ -56,6 +56,7 @@ def option(help: str, default: Any = MISSING, **traits: Any) -> Any:
         needs       The same, but a value on the command line is refused.
         replaces    The options whose values in earlier layers it overrides too.
         kept        Though it is `free`, a resumed run keeps it unless told otherwise.
+        removed     Only a run that began with it takes it. Its help says what to do instead.
     """
     return dataclasses.field(default=default, metadata={"help": help, **traits})
 
@@ -76,6 +77,11 @@ def fields(kind: Any) -> dict[str, Field]:
     for field in members(kind):
         found |= fields(field.type) if is_part(field) else {flat_name(field): field}
     return found
+
+
+def offered(kind: Any) -> dict[str, Field]:
+    """The options that a new run may take."""
+    return {name: field for name, field in fields(kind).items() if "removed" not in field.metadata}
 
 
 def values(config: Any) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def read_flags(
     if unknown is not None:
         unknown += rest
     elif rest:
-        word, flags = rest[0].partition("=")[0], (f"--{name}" for name in options.fields(kind))
+        word, flags = rest[0].partition("=")[0], (f"--{name}" for name in options.offered(kind))
         parser.error(f"unknown argument {word}{did_you_mean(word, flags)}")
     places = {word.partition("=")[0]: place for place, word in enumerate(argv)}
     in_order = sorted(vars(given).items(), key=lambda item: places.get(f"--{item[0]}", 0))
@@ -146,7 +146,8 @@ def _parser(kind: Any, command: str, about: str | None, brief: bool) -> Parser:
         titled = nested and not brief
         group: Any = parser.add_argument_group(part.type.__doc__) if titled else parser
         for field in options.fields(part.type).values() if nested else [part]:
-            _add(group, field, shown=not brief or "common" in field.metadata)
+            shown = "common" in field.metadata if brief else "removed" not in field.metadata
+            _add(group, field, shown)
     return parser
 
 

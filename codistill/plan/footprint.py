@@ -155,9 +155,7 @@ class Footprint:
     def _exchange(self) -> float:
         """Between steps: the weights that come and go, or an outer step's copies of the change."""
         outer = self.config.diloco
-        swap = self.payload * (1 + len(self.peers)) + 4 * self.count * bool(
-            self.config.distill.pull
-        )
+        swap = self.payload * (1 + len(self.peers))
         bucket = min(self.count, BUCKET_ELEMENTS + self.largest) * bool(outer.every)
         copied = 5 * self.count / outer.fragments if outer.bits else 3 * bucket
         return _FRAGMENTATION * max(swap, 4 * copied)

@@ -22,7 +22,6 @@ _SMALLEST_BATCH = 4
 _TRAINED_RATE = 5e-5
 _EVALUATIONS = 20
 _LONGEST_INTERVAL = 1000
-_STEPS_BETWEEN_PULLS = 14
 
 
 def with_schedule(
@@ -89,14 +88,10 @@ def with_team_settings(config: TrainConfig, data: TrainingData) -> TrainConfig:
     if not distill.enabled:
         return config
     tenth = max(1, steps // 10)
-    if distill.pull:  # Weights that are to be averaged must not drift far apart.
-        every = max(distill.delay or 0, _STEPS_BETWEEN_PULLS)
-        config = config.implying("--swap_pull", distillation_steps=every)
-    else:
-        config = config.implying("a tenth of the run", burnin_steps=tenth)
-        if distill.swaps_weights:
-            every = max(distill.delay or 0, min(tenth, _LONGEST_INTERVAL))
-            config = config.implying("a tenth of the run", distillation_steps=every)
+    config = config.implying("a tenth of the run", burnin_steps=tenth)
+    if distill.swaps_weights:
+        every = max(distill.delay or 0, min(tenth, _LONGEST_INTERVAL))
+        config = config.implying("a tenth of the run", distillation_steps=every)
     if config.teacher.enabled:  # The teacher takes this weight too.
         return config
     epochs = steps * config.data.train_batch_size / data.size

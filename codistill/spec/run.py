@@ -11,7 +11,6 @@ from codistill.checkpoint.run_folder import check_folder
 from codistill.checkpoint.snapshot import RunRecord, Snapshot
 from codistill.compat.config import UNUSED
 from codistill.compat.loading import LegacyHints
-from codistill.compat.optimizers import import_apex
 from codistill.compat.resume import LegacyResume
 from codistill.config import STORED, TrainConfig
 from codistill.data.loader import SampleSource
@@ -24,7 +23,7 @@ from codistill.errors import InputError
 from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.metrics.trackers import check_trackers
 from codistill.models.config import limits_of
-from codistill.optim.precision import check_peer_precision, choose_precision
+from codistill.optim.precision import choose_precision
 from codistill.options.layers import naming_origins
 from codistill.spec.data import TrainingData, open_data, with_held_out
 from codistill.spec.implied import with_evaluations, with_schedule, with_team_settings
@@ -111,11 +110,8 @@ def _build_run_spec(
     dp_size = team_size // config.parallel.layer_shards
     if config.origin("train_batch_size").by_user:  # This is known before any file is read.
         config.data.micro_batch_size(dp_size)
-    if config.optimizer.apex:
-        import_apex()
     if config.runtime.compile:
         check_compiler(device)
-    check_peer_precision(config.precision.peer, device)
     check_trackers(config.metrics)
     splits = share(find_shards, config.data.sources)
     check_one_kind(shards := [shard for each in splits for shard in each.training + each.test])

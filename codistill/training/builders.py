@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from codistill import Codistiller, DiLoCo, SharedFolder, StreamingDiLoCo
 from codistill.checkpoint.snapshot import TrainState
 from codistill.compat.logs import legacy_sinks
-from codistill.compat.optimizers import BertAdam, apex_optimizer
+from codistill.compat.optimizers import BertAdam
 from codistill.config import TrainConfig
 from codistill.losses import Divergence, Logits, Term, head_loss
 from codistill.losses.logits import shard_of
@@ -32,7 +31,7 @@ from codistill.optim.ema import MovingAverage
 from codistill.optim.lamb import Lamb
 from codistill.optim.muon import Muon
 from codistill.optim.optimizer import Optimizer, OptimizerFactory
-from codistill.optim.precision import LossScale, autocast
+from codistill.optim.precision import LossScale
 from codistill.optim.schedule import Schedule
 from codistill.parallel.replica import ParallelDims, Replica
 from codistill.spec.models import TeamModels
@@ -73,8 +72,8 @@ def build_optimizer(
     hidden: Sequence[str] = (),
     precision: str = "fp32",
 ) -> Optimizer:
-    name, apex = config.optimizer.name, config.optimizer.apex
-    factory = _elementwise(partial(apex_optimizer, name)) if apex else OPTIMIZERS[name].factory
+    name = config.optimizer.name
+    factory = OPTIMIZERS[name].factory
     if not OPTIMIZERS[name].orthogonalises:
         return Optimizer(weights, factory, config.optimizer, team)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
@@ -169,8 +168,7 @@ def build_codistiller(
         return dims.place(build_blank_model(models.configs[team]))
 
     def forward(peer: nn.Module, batch: Batch) -> Any:
-        lower = config.precision.peer
-        with timers("peer"), autocast(dims.device, lower) if lower else nullcontext():
+        with timers("peer"):
             return peer(batch)
 
     arguments = dataclasses.asdict(config.distill)
@@ -202,7 +200,6 @@ def build_syncs(
     dims: ParallelDims,
     resumed: dict[str, Any],
 ) -> dict[str, ParameterSync]:
-    """`--swap_pull`'s is not among these, since it runs inside the codistiller's swap."""
     outer = config.diloco
     if not outer.every:
         return {}

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from harness import flags, rows, snapshot, weights
-from modes import SWAP
 
 from codistill.ops.cpu import kernels
 
@@ -26,20 +25,9 @@ def test_half_precision_follows_fp32(train, tmp_path, chosen):
     assert weights(tmp_path / "half")["words.weight"].dtype == torch.float32
 
 
-def test_a_peer_of_low_precision_teaches_nearly_the_same(train, tmp_path):
-    losses = {}
-    for peer in (None, "bf16", "int8"):
-        train(2, output_dir=tmp_path / str(peer), peer_precision=peer, **SWAP).succeeds()
-        losses[peer] = [row["distillation_loss"] for row in rows(tmp_path / str(peer))]
-    for lower in losses["bf16"], losses["int8"]:
-        assert lower != losses[None] and lower == pytest.approx(losses[None], rel=0.02)
-
-
 @pytest.mark.parametrize(
     ("options", "phrase"),
     [
-        ({"peer_precision": "int8"}, "applies only with --online_distillation"),
-        ({"peer_precision": "int8"} | SWAP, "needs a CPU and a C++ compiler"),
         ({"fixed_shapes": True}, "needs token shards"),
     ],
 )

@@ -133,7 +133,7 @@ class Case:
 
 BF16, FP16 = {"precision": "bf16"}, {"precision": "fp16", "init_loss_scale": 8}
 ACCUMULATE, CHECKPOINT = {"gradient_accumulation_steps": 2}, {"checkpoint_activations": True}
-PULL, INT8, DILOCO = {"swap_pull": 0.5}, {"swap_precision": "int8"}, {"diloco_steps": 2}
+INT8, DILOCO = {"swap_precision": "int8"}, {"diloco_steps": 2}
 EXACT_OVERLAP = OVERLAP | {"swap_precision": "fp32"}
 FOLDER = SWAP | {"exchange_dir": Fixture("folder_with_a_peer"), "team_index": 0, "max_steps": 12}
 FOLDER |= {"max_peer_gap": 9}
@@ -159,13 +159,10 @@ MATRIX = {
     "split-layers-fsdp-muon": Case(4, "exact", TP_ALL | FSDP | MUON),
     "split-layers-dropout-bf16": Case(2, "classic", TP_ALL | CHECKPOINT | BF16, resume=True),
     # Two teams.
-    "original-pull": Case(2, "exact", SWAP | PULL),
-    "overlap-pull": Case(2, "modern", EXACT_OVERLAP | PULL, (WEIGHTS_OUT,)),
     "overlap-int8-diloco": Case(
         2, "classic", OVERLAP | INT8 | DILOCO | BF16, (WEIGHTS_OUT,), resume=True
     ),
     "original-fsdp-bf16": Case(4, "classic", SWAP | FSDP | BF16, resume=True),
-    "original-bf16-peer": Case(2, "classic", SWAP | BF16 | {"peer_precision": "bf16"}),
     "logit-dense-fp16": Case(2, "exact", LOGIT | FP16),
     "logit-topk-tensor-parallel": Case(4, "exact", TOP_K | TP, (DDP_BUCKETS,)),
     "logit-sampled": Case(2, "exact", SAMPLED),

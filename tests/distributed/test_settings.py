@@ -10,7 +10,7 @@ from harness import assert_same_run, flags, main, snapshot
 
 from codistill.config import TrainConfig
 from codistill.options import presets
-from codistill.options.fields import fields
+from codistill.options.fields import offered
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_every_value_is_shown_with_its_origin_and_serves_as_a_recipe(settings, t
     mine = recipe(tmp_path, "beta1 = 0.7\nbeta2 = 0.9")
     shown = settings("--recipe=slow-link", "--recipe", mine, beta2=0.95, num_teams=3)
     assert set(re.findall(r"(?m)^(?:# )?(\w+) (?:=|is not set)", shown.text)) == {
-        *fields(TrainConfig)
+        *offered(TrainConfig)
     }
     expected = {
         "weight_decay_rate": (0.05, "the default"),

@@ -70,9 +70,9 @@ def assert_matches(run, plain):
         (1, 4, "classic", {"max_grad_norm": 0.1, "train_batch_size": 3}),
         (2, 2, "modern-dropout", ADAM | {"checkpoint_activations": True}),
         (3, 2, "classic", FSDP | MUON | {"gradient_accumulation_steps": 2}),
-        (2, 2, "classic", EXACT_OVERLAP | {"swap_pull": 0.3, "optimizer": "bert_adam"}),
+        (2, 2, "classic", EXACT_OVERLAP | {"optimizer": "bert_adam"}),
         (2, 2, "modern", TOP_K | STREAM | {"optimizer": "bert_lamb"}),
-        (4, 2, "classic", FSDP | SWAP | {"swap_pull": 0.3, "diloco_steps": 4}),
+        (4, 2, "classic", FSDP | SWAP | {"diloco_steps": 4}),
     ],
     ids=["lamb", "adam", "fsdp-muon", "overlap", "logit-streaming", "fsdp-swap-diloco"],
 )

@@ -16,7 +16,7 @@ import codistill
 from codistill.api import functions
 from codistill.cli.train import parse_train_config
 from codistill.config import TrainConfig
-from codistill.options.fields import fields
+from codistill.options.fields import offered
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def test_keywords_become_the_commands_flags(monkeypatch, tmp_path):
     assert [path.name for path in config.data.text] == ["a b", "-c"]
     assert config.data.weights == [3, 0.5] and not config.data.dynamic_masking
     assert config.schedule.max_steps == 1200
-    assert inspect.signature(codistill.train).parameters.keys() == fields(TrainConfig).keys()
+    assert inspect.signature(codistill.train).parameters.keys() == offered(TrainConfig).keys()
 
 
 @pytest.mark.parametrize(

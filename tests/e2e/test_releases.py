@@ -26,7 +26,8 @@ RELEASES = sorted(path.parent for path in ROOT.glob("tests/releases/*/commands.j
 COMMANDS = {release: read(release / "commands.json") for release in RELEASES}
 SURFACES = {release: read(release / "surface.json") for release in RELEASES}
 
-REMOVED_KEYWORDS = {"tensorboard"}  # CHANGELOG.md has the step to take for each.
+# CHANGELOG.md has the step to take for each.
+REMOVED_KEYWORDS = {"tensorboard", "apex", "peer_precision", "swap_pull"}
 
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 

@@ -12,7 +12,7 @@ import codistill
 from codistill.cli import COMMANDS, main
 from codistill.cli.train import parse_train_config
 from codistill.config import TrainConfig
-from codistill.options.fields import fields
+from codistill.options.fields import offered
 
 FILES = ["--input_file=a", "--output_dir=b"]
 
@@ -34,7 +34,7 @@ def test_the_short_help_has_a_valid_example_and_the_long_one_every_flag(capsys):
     examples = re.findall(r"(?m)^  codistill train (.*)", short.replace("\\\n", ""))
     examples.append(f"{examples[-1]} {re.search('Add `(.*)`', short)[1]}")
     assert [parse_train_config(shlex.split(each)).num_teams for each in examples] == [1, 1, 2]
-    assert listed(help_text(capsys, "--help-all")) == set(fields(TrainConfig))
+    assert listed(help_text(capsys, "--help-all")) == set(offered(TrainConfig))
 
 
 def test_help_and_slips_import_nothing_heavy():

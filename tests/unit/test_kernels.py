@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import assert_near, backward, padded_rows
 
-from codistill.losses import Divergence, LazyLogits, Term, dense, head_loss
+from codistill.losses import Divergence, LazyLogits, Term, head_loss
 from codistill.losses import logits as logits_module
 from codistill.models.activations import gated
 from codistill.models.batch import Batch
@@ -20,9 +20,8 @@ from codistill.models.build import build_model
 from codistill.models.config import parse_config
 from codistill.models.cpu_attention import cpu_attend
 from codistill.models.rotary import rotations
-from codistill.ops.cpu import int8, kernels
+from codistill.ops.cpu import kernels
 from codistill.ops.cpu.dropout import keep_mask
-from codistill.ops.cpu.matmul import linear
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 
@@ -220,32 +219,6 @@ def test_a_machine_without_a_compiler_gets_the_same_results(kind, called, monkey
     for name, plain in gradients().items():
         assert_near(fused[name], plain, name)
     assert not called and caplog.text.count(f"absent-{kind}") == 1
-
-
-@pytest.mark.parametrize("rows", [0, 1, 37])
-def test_an_int8_product_is_that_of_the_rounded_operands(rows):
-    def rounded(matrix):
-        step = matrix.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
-        return (matrix / step).round() * step
-
-    torch.manual_seed(0)
-    x, weight, bias = (
-        torch.randn(rows, 70) * torch.rand(rows, 1),
-        torch.randn(19, 70),
-        torch.randn(19),
-    )
-    weight[3] = 0
-    expected = F.linear(rounded(x), rounded(weight), bias)
-    with torch.autocast("cpu"), int8.autocast():
-        layer, logits = linear(x, weight, bias), LazyLogits(x, weight, bias)
-    torch.testing.assert_close(layer, expected)
-    torch.testing.assert_close(dense(logits), expected)
-
-
-def test_int8_does_not_hide_a_broken_row():
-    x = torch.tensor([[1, 2], [torch.nan, 1], [1, torch.inf]])
-    with int8.autocast():
-        assert linear(x, torch.ones(1, 2)).isnan().flatten().tolist() == [False, True, True]
 
 
 def test_a_library_that_is_cut_short_is_built_again(tmp_path, monkeypatch):

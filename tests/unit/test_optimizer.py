@@ -1,6 +1,4 @@
-import copy
 import sys
-import types
 from pathlib import Path
 
 import pytest
@@ -63,56 +61,6 @@ def test_updates_match_the_equations_through_clipping_scaling_and_a_skip(name):
         if not skipped:
             expected.step(0.1)
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-
-
-@pytest.fixture
-def apex(monkeypatch):
-    """Stand-ins with the signatures, state names and step counter of apex's two optimizers."""
-    calls = []
-
-    class Fused(torch.optim.Optimizer):
-        def zero_grad(self):
-            super().zero_grad()
-
-        def step(self):
-            for group in self.param_groups:
-                group["step"] = group.get("step", 0) + 1
-                for weight in group["params"]:
-                    self.state[weight] |= {"exp_avg": weight.grad, "exp_avg_sq": weight.grad**2}
-            calls.append(copy.deepcopy(self.param_groups))
-
-    def lamb(params, lr, betas, eps=1e-6, weight_decay=0.01, max_grad_norm=1.0, use_nvlamb=False):
-        return Fused(params, {"lr": lr, "eps": eps, "max_grad_norm": max_grad_norm})
-
-    def adam(params, lr, betas, eps=1e-8, adam_w_mode=True, weight_decay=0.0):
-        return Fused(params, {"lr": lr, "eps": eps})
-
-    package = types.SimpleNamespace(
-        optimizers=types.SimpleNamespace(FusedLAMB=lamb, FusedAdam=adam)
-    )
-    monkeypatch.setitem(sys.modules, "apex", package)
-    monkeypatch.setitem(sys.modules, "amp_C", types.SimpleNamespace())
-    return calls
-
-
-@pytest.mark.parametrize("name", ["lamb", "adam"])
-def test_apex_gets_clipped_finite_gradients_and_shares_our_saved_form(apex, name):
-    model = network()
-    optimizer = build_optimizer(dict(model.named_parameters()), options(optimizer=name, apex=True))
-    for size in (torch.inf, 100):
-        set_gradients(model, 0, size)
-        optimizer.step(0.5, torch.tensor(8.0))
-    (groups,) = apex
-    assert [(group["lr"], group["weight_decay"]) for group in groups] == [(0.5, 0.01), (0.5, 0)]
-    state = optimizer.state_dict()
-    passed = [value for key, value in state.items() if key.startswith("exp_avg.")]
-    assert nn.utils.get_total_norm(passed).item() == pytest.approx(1)
-    for use_apex in (False, True):
-        other = build_optimizer(
-            dict(model.named_parameters()), options(optimizer=name, apex=use_apex)
-        )
-        other.load_state_dict(state)
-        assert_identical(other.state_dict(), state)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from codistill.distributed.host import is_amd
-from codistill.ops.cpu import blocked_matmul, int8
+from codistill.ops.cpu import blocked_matmul
 
 PREFERS_ONEDNN = (
     torch.backends.mkldnn.is_available()
@@ -55,8 +55,6 @@ def library_for(left: Tensor, right: Tensor) -> AbstractContextManager[None]:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for a matrix `x`."""
-    if int8.enabled():
-        return int8.product(x, int8.quantize(weight), bias)
     if _lowered_to_bf16(x):
         return blocked_matmul.linear(x, weight, bias)
     return (_Linear.apply if _suits_onednn(x, weight.T) else F.linear)(x, weight, bias)
