@@ -13,10 +13,7 @@ COMMON = "--max_seq_length=64 --test_fraction=0 --shard_format=tokens --num_work
 
 
 def splits(novels: list[Path]) -> dict[str, list[str]]:
-    """Each split has passages from all the novels. The scarce text is part of the plentiful.
-
-    An eighth of the scarce text is as scarce for the small model of the search.
-    """
+    """Each split has passages from all the novels. The scarce text is part of the plentiful."""
     passages = []
     for path in novels:
         lines = [line for line in gzip.decompress(path.read_bytes()).decode().splitlines() if line]
@@ -27,8 +24,7 @@ def splits(novels: list[Path]) -> dict[str, list[str]]:
     for name, characters in CHARACTERS.items():
         while sum(map(len, found[name])) < characters:
             found[name].append(passages.pop())
-    scarce = found["scarce"]
-    return {"plentiful": passages + scarce, "eighth": scarce[: len(scarce) // 8]} | found
+    return {"plentiful": passages + found["scarce"]} | found
 
 
 def main() -> None:

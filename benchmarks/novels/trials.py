@@ -1,7 +1,7 @@
 """Run trials one after another on one core, and add each one's result to a table.
 
 A line of the list holds a trial's flags for `codistill train`. Lines that the table already has
-are passed over, and the list is read again after every trial, so it can grow as the search goes.
+are passed over, and the list is read again after every trial, so it can grow meanwhile.
 With --tasks, team 0's model is also scored on the quick suite, with the trial's seed.
 """
 

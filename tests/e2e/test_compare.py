@@ -217,17 +217,16 @@ def test_a_logarithmic_axis_has_plain_labels(monkeypatch, tmp_path):
         labels.extend(text.get_text() for text in figure.findobj(Text))
 
     monkeypatch.setattr(Figure, "savefig", spy)
-    published = ROOT / "benchmarks" / "regimes" / "results" / "plentiful"
+    published = ROOT / "benchmarks" / "scarce"
     main(["report", str(published), f"--output_dir={tmp_path}"])
     assert "100M" in labels
     assert not [label for label in labels if "mathdefault" in label]
 
 
-@pytest.mark.parametrize(("regime", "winner"), [("scarce", "original"), ("plentiful", "pull")])
-def test_the_shipped_team_recipes_are_the_published_winners(regime, winner):
-    record = ROOT / "benchmarks" / "regimes" / "results" / regime / "comparison.json"
-    words = ["--input_file=a", "--output_dir=b", *Comparison.open(record).outcomes[winner].flags]
+def test_the_scarce_recipe_is_the_published_winner():
+    record = Comparison.open(ROOT / "benchmarks" / "scarce" / "comparison.json")
+    words = ["--input_file=a", "--output_dir=b", *record.outcomes["original"].flags]
     tenths = ["--burnin_steps=200", "--distillation_steps=200", "--distillation_loss=forward_kl"]
-    shipped = parse_train_config([*words[:2], f"--recipe={regime}", *tenths * (regime == "scarce")])
+    shipped = parse_train_config([*words[:2], "--recipe=scarce", *tenths])
     measured = parse_train_config(words)
     assert shipped.distill == dataclasses.replace(measured.distill, num_teams=None)
