@@ -1,7 +1,6 @@
 """Opening a trained model, wherever it is kept."""
 
 import dataclasses
-import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from codistill.errors import InputError
 from codistill.models.base import Bert
 from codistill.models.build import allocate, build_blank_model, build_meta_model
 from codistill.models.config import BertConfig
+from codistill.models.digest import fingerprint
 from codistill.models.families import ModernConfig
 from codistill.storage.hub import locate
 
@@ -78,11 +78,7 @@ class SavedModel:
 
     def digest(self) -> str:
         """It is the same for the same weights, whatever files they came from."""
-        digest = hashlib.sha256()
-        for name, weight in self.stream(sorted(self.fitted(self.config)), self.config):
-            digest.update(name.encode())
-            digest.update(weight.float().contiguous().numpy().data)
-        return digest.hexdigest()[:16]
+        return fingerprint(self.stream(sorted(self.fitted(self.config)), self.config))
 
     def blank(self, needs_head: bool = True) -> Bert:
         """The model for inference, without any head that was not saved, and with no weights yet.

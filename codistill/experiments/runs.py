@@ -32,8 +32,8 @@ from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.models.batch import Batch
 from codistill.models.build import parameter_count
 from codistill.options.flags import as_flags
-from codistill.plan.traffic import all_reduce_bytes
 from codistill.spec.run import RunSpec, build_run_spec
+from codistill.sync.diloco import all_reduce_bytes
 
 _PEER_COST = 1 / 3  # A forward pass, as a share of a forward and a backward.
 

@@ -1,7 +1,6 @@
 """Running every model on every task from every seed, and keeping each result as it comes."""
 
 import dataclasses
-import hashlib
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +26,7 @@ from codistill.finetuning.config import FinetuneConfig
 from codistill.finetuning.tasks import Task
 from codistill.finetuning.train import Diverged, Finetuner, baseline, measure, vocabulary_of
 from codistill.models.build import build_model
+from codistill.models.digest import digest
 from codistill.options.fields import values
 from codistill.storage.files import read_json
 from codistill.storage.local import lock, write_json
@@ -159,7 +159,7 @@ def _summary(task: Task | MinimalPairs) -> TaskSummary:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+    return digest([json.dumps(value)])[:32]
 
 
 def _task_digest(task: Task | MinimalPairs) -> str:
@@ -174,7 +174,6 @@ def _architecture_digest(saved: SavedModel) -> str:
 
 
 def _model_digest(saved: SavedModel) -> str:
-    weights = hashlib.sha256()
-    for name in sorted(name for name, each in saved.weights.items() if each.is_floating_point()):
-        weights.update(saved.weights[name].contiguous().view(-1).view(torch.uint8).numpy().data)
-    return _digest([_architecture_digest(saved), weights.hexdigest()])
+    weights = (saved.weights[name] for name in sorted(saved.weights))
+    floats = digest(each for each in weights if each.is_floating_point())
+    return _digest([_architecture_digest(saved), floats])

@@ -4,8 +4,10 @@ from codistill.comm.payloads import default_tokens, row_bytes
 from codistill.config import TrainConfig
 from codistill.models.build import parameter_count
 from codistill.models.config import BertConfig
+from codistill.spec.averaging import choose_averaging
 from codistill.spec.data import TrainingData
 from codistill.spec.run import RunSpec
+from codistill.spec.start import one_start
 from codistill.spec.teacher import hidden_weight, teacher_divergence
 from codistill.teacher.spec import TeacherSpec
 from codistill.training.builders import build_schedule
@@ -96,19 +98,9 @@ def _exchange(spec: RunSpec) -> str:
             f"{_DIRECTIONS[exchange.reverse]} at weight {exchange.weight:g}, "
             f"temperature {exchange.temperature:g}",
         ]
-    if config.diloco.every:
-        parts.append(_averaging(config))
+    if averaging := choose_averaging(config):
+        parts.append(averaging.describe())
     return "; ".join(parts) or "none" + ": the teams train independently" * (config.num_teams > 1)
-
-
-def _averaging(config: TrainConfig) -> str:
-    outer, folder = config.diloco, config.distill.folder
-    how = "at rate {:.3g}, momentum {:.2g}".format(*outer.outer_settings(config.num_teams))
-    if folder and "auto" in (outer.lr, outer.momentum):
-        how = "at a rate that suits each round's teams"
-    text = f"DiLoCo every {outer.every:,} steps {how}"
-    text += f", {outer.density * 100:.3g}% of the values in {outer.bits} bit(s)" * bool(outer.bits)
-    return text + f", as team {config.distill.team_index} in {folder}" * bool(folder)
 
 
 def _traffic(spec: RunSpec) -> str:
@@ -139,6 +131,6 @@ def _weights(spec: RunSpec) -> str:
         return f"from the teacher's layers {spec.config.teacher.init_teacher_layers}"
     if spec.config.averages_between_jobs:
         return f"the other teams', or else fresh from seed {resume.state.seed}"
-    if spec.config.diloco.every or spec.config.distill.pull:
+    if spec.config.num_teams > 1 and one_start(spec.config):
         return f"fresh, and the same in every team, from seed {resume.state.seed}"
     return f"fresh for each team, from seed {resume.state.seed}"

@@ -4,21 +4,18 @@ Such a job would take that run's weights, or learn from its teams. So each team 
 how it began, both there and in its own folder.
 """
 
-import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from codistill.checkpoint.snapshot import START_RECORD
 from codistill.comm.messages import UnusableError
 from codistill.comm.store import weights_name
 from codistill.errors import InputError
 from codistill.metrics.status import status_name
+from codistill.models.digest import digest
 from codistill.spec.run import RunSpec
 from codistill.spec.start import initial_model
 from codistill.storage.local import write_json
@@ -68,10 +65,9 @@ def _start(spec: RunSpec) -> dict[str, Any]:
     else:
         initial = initial_model(spec.config, team, spec.teacher)
         given = initial.weights if initial else {}
-    weights = _digest(given[name] for name in sorted(given)) if given else None
+    weights = digest(given[name].float() for name in sorted(given)) if given else None
     settings = spec.settings | {"init_checkpoint": weights, "seed": resume.state.seed}
-    text = json.dumps(settings, sort_keys=True).encode()
-    run = hashlib.sha256(text).hexdigest()
+    run = digest([json.dumps(settings, sort_keys=True)])
     return {"format": FORMAT_VERSION, "weights": weights, "run": run}
 
 
@@ -99,15 +95,8 @@ def _check_unrecorded(spec: RunSpec, store: Store, start: dict[str, Any]) -> Non
             raise _another_run(store, f"this job did not write {used[0]}")
     elif used or (start["weights"] and not recorded):
         model = spec.models.starting(config, spec.resume, team)
-        if _digest(each for each in model.parameters() if each.requires_grad) != first.start:
+        if digest(each for each in model.parameters() if each.requires_grad) != first.start:
             raise _another_run(store, "it began from other weights")
-
-
-def _digest(tensors: Iterable[Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.detach().to(torch.float32).contiguous().numpy().data)
-    return digest.hexdigest()
 
 
 def _another_run(store: Store, cause: str) -> InputError:

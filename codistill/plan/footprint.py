@@ -13,8 +13,8 @@ from codistill.models.families import BertConfig, ModernConfig
 from codistill.ops.cpu import kernels
 from codistill.optim.precision import DTYPES
 from codistill.plan.sample import DataSample
+from codistill.spec.averaging import choose_averaging
 from codistill.spec.run import RunSpec
-from codistill.sync.diloco import BUCKET_ELEMENTS
 from codistill.training.builders import OPTIMIZERS, hidden_matrices
 
 # A process that has trained with torch. On a GPU it is a guess at CUDA's context and kernels.
@@ -52,9 +52,10 @@ class Footprint:
         self.largest = max(weight.numel() for weight in weights.values())
         matrices = hidden_matrices(meta) if OPTIMIZERS[config.optimizer.name].orthogonalises else []
         self.orthogonalised = sum(weights[name].numel() for name in matrices)
-        # The weights, two moments, any moving average, and DiLoCo's anchor and momentum.
-        self.copies = 3 - self.orthogonalised / self.count
-        self.copies += bool(config.optimizer.ema_decay) + 2 * bool(config.diloco.every)
+        self.averaging = choose_averaging(config)
+        # The weights, two moments, any moving average, and the state of averaging.
+        self.copies = 3 - self.orthogonalised / self.count + bool(config.optimizer.ema_decay)
+        self.copies += self.averaging.saved_copies if self.averaging else 0
 
     @property
     def snapshot_bytes(self) -> float:
@@ -154,11 +155,9 @@ class Footprint:
 
     def _exchange(self) -> float:
         """Between steps: the weights that come and go, or an outer step's copies of the change."""
-        outer = self.config.diloco
         swap = self.payload * (1 + len(self.peers))
-        bucket = min(self.count, BUCKET_ELEMENTS + self.largest) * bool(outer.every)
-        copied = 5 * self.count / outer.fragments if outer.bits else 3 * bucket
-        return _FRAGMENTATION * max(swap, 4 * copied)
+        copied = self.averaging.working_bytes(self.count, self.largest) if self.averaging else 0
+        return _FRAGMENTATION * max(swap, copied)
 
     def _layer(self, model: BertConfig, size: int) -> float:
         """What one layer keeps for its backward pass, in a micro-batch of `size`."""

@@ -13,8 +13,9 @@ from codistill.models.build import parameter_count
 from codistill.plan.footprint import Footprint, count_snapshots
 from codistill.plan.sample import DataSample
 from codistill.plan.timing import finishing_times, time_steps
-from codistill.plan.traffic import all_reduce_bytes, team_traffic
+from codistill.plan.traffic import team_traffic
 from codistill.spec.run import RunSpec
+from codistill.sync.diloco import all_reduce_bytes
 
 Lines = Iterator[tuple[str, str]]
 

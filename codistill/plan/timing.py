@@ -19,10 +19,11 @@ from codistill.models.batch import Batch
 from codistill.models.build import build_model, parameter_count
 from codistill.parallel.replica import ParallelDims
 from codistill.plan.sample import DataSample
-from codistill.plan.traffic import Messages, all_reduce_bytes, team_traffic
+from codistill.plan.traffic import Messages, team_traffic
 from codistill.spec.run import RunSpec
 from codistill.spec.teacher import build_teacher
 from codistill.sync.config import DiLoCoConfig
+from codistill.sync.diloco import all_reduce_bytes
 from codistill.training.builders import build_train_module
 from codistill.training.step import StepBatch
 

@@ -31,9 +31,9 @@ from codistill.models.base import Bert
 from codistill.models.build import allocate, build_blank_model, build_meta_model, fresh_weights
 from codistill.models.config import MOST_PADDING, BertConfig, read_config
 from codistill.models.local_init import attending_locally
-from codistill.options.fields import values
 from codistill.options.presets import find_preset, listed_paths
 from codistill.parallel.replica import ParallelDims
+from codistill.spec.averaging import choose_averaging
 from codistill.spec.start import (
     initial_model,
     new_source,
@@ -44,8 +44,6 @@ from codistill.spec.start import (
 )
 from codistill.spec.support import check_support
 from codistill.teacher.spec import TeacherSpec
-
-_FRAGMENT_FORMAT = ("bits", "density", "fragments", "reduce_scatter")
 
 
 @dataclass(frozen=True)
@@ -175,7 +173,7 @@ class TeamModels:
         """What goes with those weights, under a snapshot's names."""
         if resume.snapshot:
             state = resume.snapshot.read(resume.sources[team], "state")
-            outdated = _outdated(resume, config.settings())
+            outdated = _outdated(resume, config)
             state = {key: value for key, value in state.items() if not key.startswith(outdated)}
             if "ema.steps" in state:
                 averages = resume.snapshot.read(resume.sources[team], "model")
@@ -189,15 +187,15 @@ class TeamModels:
         return state | ({"optimizer.step": torch.zeros(())} if afresh and state else {})
 
 
-def _outdated(resume: ResumePoint, now: dict) -> tuple[str, ...]:
+def _outdated(resume: ResumePoint, config: TrainConfig) -> tuple[str, ...]:
     """The prefixes of the saved state that this job has no use for."""
     assert resume.snapshot is not None
     then = migrated(resume.snapshot.settings)
     # What was on its way to or from other teams. Nothing is lost, since it is sent afresh.
-    prefixes = ["codistiller.peer.", "diloco.outgoing."] * resume.regrouped
-    if any(then.get(f"diloco_{key}") != now[f"diloco_{key}"] for key in _FRAGMENT_FORMAT):
-        prefixes.append("diloco.outgoing.")
-    if (then.get("optimizer") == "muon") != (now["optimizer"] == "muon"):
+    prefixes = ["codistiller.peer."] * resume.regrouped
+    if averaging := choose_averaging(config):
+        prefixes += averaging.outdated(then, resume.regrouped)
+    if (then.get("optimizer") == "muon") != (config.optimizer.name == "muon"):
         prefixes.append("optimizer.")
     return tuple(prefixes)
 
@@ -253,9 +251,8 @@ def _check_teams_fit(config: TrainConfig, configs: list[BertConfig]) -> None:
             f"the teams' models have vocab_size {' and '.join(map(str, sorted(sizes)))}, but "
             "they need one vocabulary; leave vocab_size out of each --config_file"
         )
-    for flag in ("diloco_steps", "swap_pull"):
-        if values(config)[flag] and len(set(configs)) > 1:
-            raise InputError(f"--{flag} averages weights, so every team needs one --config_file")
+    if one_start(config) and len(set(configs)) > 1:
+        raise InputError("--diloco_steps averages weights, so every team needs one --config_file")
     shards, (tokens,) = config.parallel.tensor_parallel_size, sizes
     if -(-tokens // shards) * (shards - 1) >= tokens:
         raise InputError(f"--tensor_parallel_size {shards} leaves a rank none of {tokens} tokens")

@@ -1,6 +1,7 @@
 """Building a job's teacher. This is the only branch on where the teacher runs."""
 
 import dataclasses
+import json
 from collections.abc import Callable
 
 import torch
@@ -18,6 +19,7 @@ from codistill.errors import InputError
 from codistill.losses import Divergence
 from codistill.models.build import allocate
 from codistill.models.config import BertConfig
+from codistill.models.digest import fingerprint
 from codistill.optim.precision import choose_precision
 from codistill.parallel.replica import ParallelDims
 from codistill.parallel.tensor_parallel import SharedBatchEmbedding, split_layers
@@ -25,7 +27,7 @@ from codistill.teacher.cache import Cache, cached_fingerprint
 from codistill.teacher.pipeline import TeacherRank, receive
 from codistill.teacher.source import Decoder, Outputs, Teacher, resized_decoder
 from codistill.teacher.spec import TeacherSpec
-from codistill.teacher.stage import Stage, fingerprint
+from codistill.teacher.stage import Stage
 
 
 def open_teacher(spec: TeacherSpec, config: TrainConfig) -> SavedModel:
@@ -98,7 +100,7 @@ def describe_teacher(saved: SavedModel) -> TeacherSpec:
     else:  # It may have parts that were not saved.
         model = saved.model(needs_head=False)
         weights = iter(sorted(model.state_dict().items()))
-    digest = fingerprint(saved.config, ((name, weight.float()) for name, weight in weights))
+    digest = fingerprint(weights, json.dumps(saved.config.to_json(), sort_keys=True))
     spec = TeacherSpec(saved.origin, saved.config, model.heads, saved.vocabulary, digest)
     team = saved.pick.team if saved.pick else None
     return dataclasses.replace(spec, team=team, description=str(saved))

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from codistill.comm.compression import Compressor
 from codistill.comm.messages import UnusableError, from_json, to_json
 from codistill.comm.store import model_digest
 from codistill.distributed.dtensor import fill, local, part_for, whole
@@ -16,7 +17,7 @@ from codistill.distributed.teams import Teams
 from codistill.errors import InputError, logger
 from codistill.ops.transfer import send
 from codistill.storage.store import Store
-from codistill.sync.base import ParameterSync
+from codistill.sync.base import Averaging, ParameterSync, Sending
 from codistill.sync.config import DiLoCoConfig
 from codistill.sync.ledger import Ledger, Record, Shared, Work
 from codistill.sync.rounds import Rounds, Turn
@@ -215,3 +216,29 @@ class BucketDiLoCo(ParameterSync):
             if self._teams.team_size > 1:
                 dist.broadcast(values, group=self._teams.team_group, group_src=0)
             yield weight, values
+
+
+class BucketAveraging(Averaging):
+    prefix = "rounds"
+
+    def build(
+        self, model: nn.Module, teams: Teams, resumed: Mapping[str, Any], tag: str
+    ) -> ParameterSync:
+        assert self.folder is not None
+        return BucketDiLoCo(model, teams, self.config, Store(self.folder), self.team, tag)
+
+    def describe(self) -> str:
+        return f"{self.config.describe(teams=None)}, as team {self.team} in {self.folder}"
+
+    def traffic(self, parameters: int) -> Iterator[Sending]:
+        outer, size = self.config, 4 * parameters
+        if outer.bits:
+            size = Compressor(outer.bits, outer.density).size(parameters)  # type: ignore[arg-type]
+        yield Sending(outer.every, outer.every, size, outer.every)
+        # Teams take turns with the shared weights and their momentum.
+        between = outer.every * outer.checkpoint_rounds
+        turn = between * self.num_teams
+        yield Sending(turn, turn, 8 * parameters, between)
+
+    def working_bytes(self, parameters: int, largest: int) -> float:
+        return (5 if self.config.bits else 3) * 4 * parameters

@@ -104,6 +104,16 @@ class DiLoCoConfig:
         lr = min(gain, _HIGHEST_AUTO_RATE) if self.lr == "auto" else self.lr
         return lr, max(0, 1 - lr / gain) if self.momentum == "auto" else self.momentum
 
+    def describe(self, teams: int | None) -> str:
+        """Between separate jobs, the number of `teams` changes from round to round."""
+        rates = "rate {:.3g}, momentum {:.2g}".format(*self.outer_settings(teams or 1))
+        if teams is None and "auto" in (self.lr, self.momentum):
+            rates = "a rate that suits each round's teams"
+        text = f"DiLoCo every {self.every:,} steps at {rates}"
+        if self.bits:
+            text += f", {self.density * 100:.3g}% of the values in {self.bits} bit(s)"
+        return text
+
     def __post_init__(self) -> None:
         if self.bits not in (None, 1, 2, 4):
             raise InputError(f"--diloco_bits must be 1, 2 or 4, not {self.bits}")

@@ -1,9 +1,8 @@
 """DiLoCo (Douillard et al., 2023): teams train apart, then step along their mean change."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -13,7 +12,8 @@ from codistill.distributed.collectives import stack_from_ranks
 from codistill.distributed.dtensor import fill, local, part_for, whole
 from codistill.distributed.teams import Teams, check_unmerged, unwrap
 from codistill.errors import InputError
-from codistill.sync.base import ParameterSync
+from codistill.models.digest import digest
+from codistill.sync.base import Averaging, ParameterSync, Sending
 from codistill.sync.config import DiLoCoConfig
 
 BUCKET_ELEMENTS = 1 << 24  # Of a sharded model, a rank holds about this much whole.
@@ -112,10 +112,8 @@ class DiLoCo(ParameterSync):
 
     def _teams_differ(self) -> bool:
         """Each rank compares a digest of its own parts with the same rank's in the other teams."""
-        teams, digest = self._teams, hashlib.sha256()
-        for weight in self._weights.values():
-            digest.update(local(weight.detach()).cpu().flatten().view(torch.uint8).numpy().data)
-        own = torch.tensor(list(digest.digest()), dtype=torch.uint8)
+        teams, parts = self._teams, (local(weight) for weight in self._weights.values())
+        own = torch.tensor(list(bytes.fromhex(digest(parts))), dtype=torch.uint8)
         self.bytes_sent += own.nbytes * (teams.num_teams - 1)
         differences = (stack_from_ranks(own, teams.peer_group) != own).sum()
         dist.all_reduce(differences, group=teams.team_group)
@@ -155,3 +153,31 @@ class DiLoCo(ParameterSync):
         flat.masked_fill_(diverged, 0)  # Such a team adds nothing.
         dist.all_reduce(flat.div_(count), group=self._teams.peer_group)
         self.bytes_sent += flat.nbytes * 2 * (count - 1) // count  # as in a ring
+
+
+class PlainAveraging(Averaging):
+    def build(
+        self, model: nn.Module, teams: Teams, resumed: Mapping[str, Any], tag: str
+    ) -> ParameterSync:
+        return DiLoCo(model, teams, **self._arguments(resumed))
+
+    def describe(self) -> str:
+        return self.config.describe(self.num_teams)
+
+    def traffic(self, parameters: int) -> Iterator[Sending]:
+        every = self.config.every
+        yield Sending(every, every, all_reduce_bytes(parameters, self.num_teams))
+
+    def working_bytes(self, parameters: int, largest: int) -> float:
+        return 3 * 4 * min(parameters, BUCKET_ELEMENTS + largest)
+
+    def _arguments(self, resumed: Mapping[str, Any]) -> dict[str, Any]:
+        outer = self.config
+        averaged_here = resumed.get("diloco_steps") and resumed.get("team_index") is None
+        rates = {"lr": outer.lr, "momentum": outer.momentum}
+        return {"every": outer.every, "init_sync": not averaged_here, **rates}
+
+
+def all_reduce_bytes(parameters: int, sides: int) -> float:
+    """What each side sends in a ring all-reduce in fp32."""
+    return 4 * parameters * 2 * (sides - 1) / sides

@@ -5,7 +5,6 @@ that has sent closes the round when all who are expected have arrived, or at the
 may try, but the store keeps only the first record, and all follow that one.
 """
 
-import hashlib
 import math
 import threading
 import time
@@ -22,6 +21,7 @@ from torch import Tensor
 from codistill.comm.compression import Compressor
 from codistill.comm.messages import UnusableError
 from codistill.errors import InputError, logger
+from codistill.models.digest import digest
 from codistill.storage.background import BackgroundWorker, Notices
 from codistill.sync.config import DiLoCoConfig
 from codistill.sync.ledger import Ledger, Member, Record, Shared, Update, Work
@@ -70,9 +70,9 @@ class Rounds:
 
     def join(self, weights: Tensor, step: int, saved: Shared | None) -> Shared:
         """The current weights. The first team to come starts the run from its own."""
-        place, digest = self.ledger.bucket.root, hashlib.sha256(weights.numpy().data).hexdigest()
+        place = self.ledger.bucket.root
         parent = saved.record.run if saved else ""
-        own = Record(uuid.uuid4().hex[:12], parent, self.model, digest, 0, step, [])
+        own = Record(uuid.uuid4().hex[:12], parent, self.model, digest([weights]), 0, step, [])
         first = self.ledger.record(0) or self._found(own, weights)
         if first.model != self.model:
             raise InputError(
@@ -82,7 +82,7 @@ class Rounds:
         if saved and parent == first.run and self.ledger.record(saved.record.round):
             return self._follow(saved)
         start = Shared(first, weights, torch.zeros_like(weights))
-        if first.start != digest or any(self.ledger.checkpoints(first.run)):
+        if first.start != own.start or any(self.ledger.checkpoints(first.run)):
             start = self._newer_checkpoint(first.run, -1)
         shared = self._follow(start)
         if parent not in (first.run, first.parent) if saved else shared.record.step < step:

@@ -1,7 +1,7 @@
 """DiLoCo that sends compressed updates, a fragment at a time, while training goes on."""
 
-from collections.abc import Mapping
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,10 @@ from codistill.distributed.dtensor import local, part_for, whole
 from codistill.distributed.teams import Teams
 from codistill.errors import InputError
 from codistill.ops.transfer import send, to_host
-from codistill.sync.diloco import DiLoCo
+from codistill.sync.base import ParameterSync, Sending
+from codistill.sync.diloco import DiLoCo, PlainAveraging
+
+_FRAGMENT_FORMAT = ("bits", "density", "fragments", "reduce_scatter")
 
 
 class StreamingDiLoCo(DiLoCo):
@@ -145,3 +148,29 @@ class StreamingDiLoCo(DiLoCo):
             self._outer_step(name, shared.view(anchor.shape))
             weight = local(self._weights[name]).add_(move.add_(local(anchor)))
             torch.where(weight.isfinite(), weight, local(anchor).to(weight.dtype), out=weight)
+
+
+class StreamingAveraging(PlainAveraging):
+    def build(
+        self, model: nn.Module, teams: Teams, resumed: Mapping[str, Any], tag: str
+    ) -> ParameterSync:
+        own = {name: getattr(self.config, name) for name in (*_FRAGMENT_FORMAT, "delay")}
+        return StreamingDiLoCo(model, teams, **self._arguments(resumed), **own)
+
+    def traffic(self, parameters: int) -> Iterator[Sending]:
+        outer, teams = self.config, self.num_teams
+        size = Compressor(outer.bits, outer.density).size(parameters // outer.fragments)  # type: ignore[arg-type]
+        copies = (teams - 1) * (2 / teams if outer.reduce_scatter else 1)
+        delay = outer.every // outer.fragments if outer.delay is None else outer.delay
+        for number in range(outer.fragments):
+            yield Sending(
+                number * outer.every // outer.fragments, outer.every, size * copies, delay
+            )
+
+    def working_bytes(self, parameters: int, largest: int) -> float:
+        return 5 * 4 * parameters / self.config.fragments
+
+    def outdated(self, resumed: Mapping[str, Any], regrouped: bool) -> list[str]:
+        """Nothing is lost with a fragment in flight, since it is still in the team's weights."""
+        same = (resumed.get(f"diloco_{k}") == getattr(self.config, k) for k in _FRAGMENT_FORMAT)
+        return [] if all(same) and not regrouped else [f"{self.prefix}.outgoing."]

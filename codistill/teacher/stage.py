@@ -1,15 +1,10 @@
 """Running a teacher, or some of its layers."""
 
-import hashlib
-import json
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor, nn
 
 from codistill.models.base import Bert
 from codistill.models.batch import Batch
-from codistill.models.config import BertConfig
 from codistill.optim.precision import DTYPES, autocast
 from codistill.teacher.output import TeacherOutput
 
@@ -56,12 +51,3 @@ class Stage:
             else:
                 output = {"states": model.normalise(self.encode(batch.at_all_tokens(), x))}
         return {name: values.to(DTYPES[self.precision]) for name, values in output.items()}
-
-
-def fingerprint(config: BertConfig, weights: Iterable[tuple[str, Tensor]]) -> str:
-    """The same for the same model, whatever files it came from. The names come sorted."""
-    digest = hashlib.sha256(json.dumps(config.to_json(), sort_keys=True).encode())
-    for name, weight in weights:
-        digest.update(name.encode())
-        digest.update(weight.contiguous().numpy().data)
-    return digest.hexdigest()[:16]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from codistill import Codistiller, DiLoCo, SharedFolder, StreamingDiLoCo
+from codistill import Codistiller, SharedFolder
 from codistill.checkpoint.snapshot import TrainState
 from codistill.compat.logs import legacy_sinks
 from codistill.compat.optimizers import BertAdam
@@ -34,11 +34,11 @@ from codistill.optim.optimizer import Optimizer, OptimizerFactory
 from codistill.optim.precision import LossScale
 from codistill.optim.schedule import Schedule
 from codistill.parallel.replica import ParallelDims, Replica
+from codistill.spec.averaging import choose_averaging
 from codistill.spec.models import TeamModels
 from codistill.spec.teacher import hidden_weight, teacher_divergence
 from codistill.storage.store import Store
 from codistill.sync.base import ParameterSync
-from codistill.sync.bucket import BucketDiLoCo
 from codistill.teacher.source import Teacher
 from codistill.training.step import Distillation, TrainModule
 
@@ -200,24 +200,9 @@ def build_syncs(
     dims: ParallelDims,
     resumed: dict[str, Any],
 ) -> dict[str, ParameterSync]:
-    outer = config.diloco
-    if not outer.every:
+    if not (averaging := choose_averaging(config)):
         return {}
-    if folder := config.distill.folder:
-        place = Store(folder), config.job_teams[0], _vocabulary_tag(models)
-        return {"rounds": BucketDiLoCo(model, dims.teams, outer, *place)}
-    lr, momentum = outer.outer_settings(config.num_teams)
-    settings: dict[str, Any] = {
-        "every": outer.every,
-        "lr": lr,
-        "momentum": momentum,
-        "init_sync": not resumed.get("diloco_steps") or resumed.get("team_index") is not None,
-    }
-    if not outer.bits:
-        return {"diloco": DiLoCo(model, dims.teams, **settings)}
-    for name in ("bits", "density", "fragments", "delay", "reduce_scatter"):
-        settings[name] = getattr(outer, name)
-    return {"diloco": StreamingDiLoCo(model, dims.teams, **settings)}
+    return {averaging.prefix: averaging.build(model, dims.teams, resumed, _vocabulary_tag(models))}
 
 
 def build_sinks(
