@@ -8,6 +8,7 @@ import inspect
 import json
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, Field
 from importlib import import_module
@@ -22,10 +23,9 @@ from codistill.storage.urls import URL
 REFERENCE = Path(__file__).parent / "reference"
 NOTICE = "<!-- Written by docs/generate.py from the code. Do not edit it by hand. -->"
 FLAGS_INTRO = """\
-`codistill COMMAND --help` prints the same text. For `train` it shows only the common flags, and
-`--help-all` shows the rest. A switch takes no value, and `--no_NAME` turns it off again. A number
-with no limit listed must still fit a 64-bit integer or a 32-bit float. `train` also accepts
-[the flags of older trainers](../guides/migrating.md#flags)."""
+A flag's choices follow its name, and its default is in brackets. A switch takes no value, and
+`--no_NAME` turns it off. `codistill COMMAND --help` prints the same text with examples. `train`
+also accepts [the flags of older trainers](../guides/migrating.md#flags)."""
 API_INTRO = """\
 These are all the public names. Import them from `codistill` itself, since its submodules are
 internal. [The library guide](../guides/library.md) shows how they fit together."""
@@ -72,29 +72,49 @@ def keyword_type(field: Field) -> str:
 
 def flags_page() -> Iterator[str]:
     yield from ("# Commands and flags", NOTICE, FLAGS_INTRO)
-    listed = (f"| [`{name}`](#codistill-{name}) | {about} |" for name, about in COMMANDS.items())
-    yield "\n".join(["| Command | Purpose |", "|---|---|", *listed])
+    described: dict[str, str] = {}
     for name in COMMANDS:
         command = import_module(f"codistill.cli.{name.replace('-', '_')}")
-        yield from (f"## codistill {name}", markdown(command.__doc__ or ""))
+        yield f"## codistill {name}"
+        yield markdown(re.split(r"\n\nFor example", command.__doc__ or "")[0])
         members = options.members(command.Config)
-        if own := [field for field in members if not options.is_part(field)]:
-            yield flag_table(own)
+        own = [field for field in members if not options.is_part(field)]
+        yield from flag_list(own, name, described)
         for part in filter(options.is_part, members):
-            if offered := options.offered(part.type):
-                yield from (f"### {part.type.__doc__}", flag_table(offered.values()))
+            yield f"### {part.type.__doc__}"
+            yield from flag_list(options.fields(part.type).values(), name, described)
 
 
-def flag_table(fields: Iterable[Field]) -> str:
-    lines = ["| Flag | Meaning | Default | Values |", "|---|---|---|---|"]
+def flag_list(fields: Iterable[Field], command: str, described: dict[str, str]) -> Iterator[str]:
+    """`described` has each entry's first command, to which later ones only refer."""
+    entries, shared = [], defaultdict(list)
     for field in sorted(fields, key=lambda field: "positional" not in field.metadata):
-        name = options.flat_name(field)
-        flag = name.upper() if "positional" in field.metadata else f"--{name}"
-        about, _, derived = field.metadata["help"].partition("(default: ")
-        default = derived.removesuffix(")") or default_text(field.default)
-        cells = f"`{flag}`", about.strip(), default, values_text(field)
-        lines.append("| " + " | ".join(as_code(c).replace("|", r"\|") for c in cells) + " |")
-    return "\n".join(lines)
+        entry = flag_entry(field)
+        first = described.setdefault(entry, command)
+        if first == command:
+            entries.append(entry)
+        else:
+            shared[first].append(f"`{flag_name(field)}`")
+    for first, names in shared.items():
+        entries.append(f"- {', '.join(names)}: as in [`{first}`](#codistill-{first})")
+    yield "\n".join(entries)
+
+
+def flag_name(field: Field) -> str:
+    name = options.flat_name(field)
+    return name.upper() if "positional" in field.metadata else f"--{name}"
+
+
+def flag_entry(field: Field) -> str:
+    usage = flag_name(field)
+    if choices := options.choices(field):
+        usage += " {" + ",".join(choices) + "}"
+    if getattr(field.type, "__origin__", None) is tuple:
+        usage += "..."
+    about, _, derived = field.metadata["help"].partition("(default: ")
+    default = derived.removesuffix(")") or default_text(field.default)
+    words = [f"- `{usage}`:", about.strip(), f"[{default}]" if default else ""]
+    return as_code(" ".join(filter(None, words)))
 
 
 def default_text(default: Any) -> str:
@@ -102,21 +122,9 @@ def default_text(default: Any) -> str:
         return "required"
     if isinstance(default, bool):
         return "on" if default else "off"
-    words = default if isinstance(default, tuple) else [default]
-    return "" if default in (None, (), "") else f"`{' '.join(map(str, words))}`"
-
-
-def values_text(field: Field) -> str:
-    if choices := options.choices(field):
-        aliases = field.metadata.get("aliases", {})
-        plain = {stored: f"`{alias}` (or `{stored}`)" for alias, stored in aliases.items()}
-        return ", ".join(plain.get(each, f"`{each}`") for each in choices if each not in aliases)
-    names = {bool: "switch", int: "integer", float: "number", Path: "path", URL: "path or URL"}
-    stated = {bound: n for bound, n in options.limits(field).items() if bound in field.metadata}
-    limits = [f"{options.BOUNDS[bound][1]} {limit:,}" for bound, limit in stated.items()]
-    auto = ["or `auto`"] * options.takes_auto(field)
-    several = ["one or more"] * (getattr(field.type, "__origin__", None) is tuple)
-    return ", ".join([names.get(options.value_type(field), "text"), *limits, *several, *auto])
+    if default in (None, (), ""):
+        return ""
+    return " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
 
 
 def api_page() -> Iterator[str]:
@@ -132,7 +140,8 @@ def definition(node: Any, name: str) -> Iterator[str]:
     members = node.body if isinstance(node, ast.ClassDef) else []
     functions = {each.name: each for each in members if isinstance(each, ast.FunctionDef)}
     if called := (functions.get("__init__") if members else node):
-        yield signature(called, name)
+        lines = textwrap.fill(call(called, name), 96, subsequent_indent="    ")
+        yield f"```text\n{lines}\n```"
     yield markdown(ast.get_docstring(node) or "")
     attributes = []
     for member, following in zip(members, [*members[1:], None], strict=False):
@@ -142,19 +151,20 @@ def definition(node: Any, name: str) -> Iterator[str]:
     yield "\n".join(["Fields:\n", *attributes] if attributes else [])
     for method in functions.values():
         if not method.name.startswith("_"):
-            yield f"### {node.name}.{method.name}"
-            yield from definition(method, method.name)
+            about = markdown(ast.get_docstring(method) or "")
+            yield f"**`{call(method, method.name)}`** {about}".rstrip()
 
 
-def signature(function: Any, name: str) -> str:
+def call(function: Any, name: str) -> str:
+    """The signature without the arguments' types, which an editor shows."""
     if "property" in map(ast.unparse, function.decorator_list):
-        return f"`{ast.unparse(function.returns)}`"
-    arguments = re.sub(r"^self(, )?", "", ast.unparse(function.args)).replace("=", " = ")
-    result = "" if function.name == "__init__" else f" -> {ast.unparse(function.returns)}"
-    if len(name + arguments + result) > 96:
-        each = re.split(r", (?=\*|\w+:)", arguments)
-        arguments = "".join(f"\n    {argument}," for argument in each) + "\n"
-    return f"```text\n{name}({arguments}){result}\n```"
+        return f"{name}: {ast.unparse(function.returns)}"
+    for argument in ast.walk(function.args):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    arguments = re.sub(r"^self(, )?", "", ast.unparse(function.args))
+    result = ast.unparse(function.returns)
+    return f"{name}({arguments})" + ("" if result == "None" else f" -> {result}")
 
 
 def markdown(docstring: str) -> str:
