@@ -23,9 +23,9 @@ from codistill.storage.urls import URL
 REFERENCE = Path(__file__).parent / "reference"
 NOTICE = "<!-- Written by docs/generate.py from the code. Do not edit it by hand. -->"
 FLAGS_INTRO = """\
-A flag's choices follow its name, and its default is in brackets. A switch takes no value, and
-`--no_NAME` turns it off. `codistill COMMAND --help` prints the same text with examples. `train`
-also accepts [the flags of older trainers](../guides/migrating.md#flags)."""
+Defaults are in brackets, `a|b` is two spellings of one choice, and `...` means one value or more. A
+switch takes no value, and `--no_NAME` turns it off. `codistill COMMAND --help` prints the same
+text, and `train` also accepts [the flags of older trainers](../guides/migrating.md#flags)."""
 API_INTRO = """\
 These are all the public names. Import them from `codistill` itself, since its submodules are
 internal. [The library guide](../guides/library.md) shows how they fit together."""
@@ -91,7 +91,7 @@ def flag_list(fields: Iterable[Field], command: str, described: dict[str, str]) 
     for field in sorted(fields, key=lambda field: "positional" not in field.metadata):
         entry = flag_entry(field)
         first = described.setdefault(entry, command)
-        if first == command:
+        if first == command or field.default is MISSING:
             entries.append(entry)
         else:
             shared[first].append(f"`{flag_name(field)}`")
@@ -108,9 +108,12 @@ def flag_name(field: Field) -> str:
 def flag_entry(field: Field) -> str:
     usage = flag_name(field)
     if choices := options.choices(field):
-        usage += " {" + ",".join(choices) + "}"
+        aliases = field.metadata.get("aliases", {})
+        spellings = {stored: f"{alias}|{stored}" for alias, stored in aliases.items()}
+        listed = (spellings.get(each, each) for each in choices if each not in aliases)
+        usage += " {" + ",".join(listed) + "}"
     if getattr(field.type, "__origin__", None) is tuple:
-        usage += "..."
+        usage += " ..."
     about, _, derived = field.metadata["help"].partition("(default: ")
     default = derived.removesuffix(")") or default_text(field.default)
     words = [f"- `{usage}`:", about.strip(), f"[{default}]" if default else ""]

@@ -1,6 +1,6 @@
 """Older trainers' command lines, translated into our options. Nothing else knows of dialects.
 
-docs/guides/migrating.md lists every flag, and where our results differ on purpose.
+docs/guides/migrating.md lists the main flags, and where our results differ on purpose.
 """
 
 import math

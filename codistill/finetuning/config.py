@@ -18,7 +18,7 @@ from codistill.options.fields import option
 TaskKind = Literal["classification", "regression", "tagging"]
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 3, 30, 300
-# docs/benchmarks.md shows that these tasks tell small models apart.
+# These tell small models apart. On MRPC, STS-B, WNUT-17 and BLiMP, such models are all near chance.
 QUICK_TASKS, QUICK_STEPS, QUICK_PAIRS = ("banking77", "sst2", "ud_ewt"), 100, 50
 
 

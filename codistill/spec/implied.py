@@ -83,7 +83,7 @@ def _lasting(config: TrainConfig, cause: str, samples: float) -> TrainConfig:
 
 
 def with_team_settings(config: TrainConfig, data: TrainingData) -> TrainConfig:
-    """These won in docs/benchmarks.md. The more the text repeats, the more a peer can teach."""
+    """An older copy of a peer regularises better. The more the text repeats, the more it helps."""
     distill, steps = config.distill, config.schedule.max_steps
     if not distill.enabled:
         return config
