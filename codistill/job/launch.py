@@ -20,8 +20,7 @@ from codistill.job.print_config import as_toml
 from codistill.job.rank import run_rank
 from codistill.job.text import with_prepared_text
 from codistill.options.fields import replace
-from codistill.plan.forecast import forecast
-from codistill.plan.memory import check_memory
+from codistill.plan.forecast import check_memory, forecast
 from codistill.spec.run import build_run_spec
 from codistill.storage.copies import local_copy, named_as
 

@@ -23,7 +23,7 @@ from codistill.job.final_model import check_export_place, export_once, exports, 
 from codistill.job.output import build_output
 from codistill.job.text import prepare_on_first_rank
 from codistill.metrics.trackers import TrackerSink, unsent_rows
-from codistill.plan.memory import check_memory
+from codistill.plan.forecast import check_memory
 from codistill.spec.run import RunSpec, build_run_spec, reached_target
 from codistill.spec.teacher import build_teacher_rank
 from codistill.storage.copies import named_as

@@ -1,5 +1,6 @@
 """The memory of a job's ranks, and the size of its snapshots, from the shapes of their tensors."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -37,8 +38,8 @@ class Memory(NamedTuple):
 class Footprint:
     """Of one team."""
 
-    def __init__(self, spec: RunSpec, team: int, sample: DataSample, device: torch.device) -> None:
-        self.spec, self.sample, self.on_cpu = spec, sample, device.type == "cpu"
+    def __init__(self, spec: RunSpec, team: int, device: torch.device) -> None:
+        self.spec, self.on_cpu = spec, device.type == "cpu"
         self.config = config = spec.config
         self.model = spec.models.configs[team]
         self.shards = config.parallel.layer_shards
@@ -57,6 +58,15 @@ class Footprint:
         self.copies = 3 - self.orthogonalised / self.count + bool(config.optimizer.ema_decay)
         self.copies += self.averaging.saved_copies if self.averaging else 0
 
+    @cached_property
+    def sample(self) -> DataSample:
+        return DataSample.read(self.spec)
+
+    @property
+    def least_bytes(self) -> float:
+        """What a rank holds once it has its gradients, however small the batch."""
+        return self._held + self._gradients
+
     @property
     def snapshot_bytes(self) -> float:
         """With its peers, as after burn-in."""
@@ -70,16 +80,8 @@ class Footprint:
         return self.snapshot_bytes if self.shards == 1 else 3 * 4 * self.largest
 
     def memory(self, accumulation: int) -> Memory:
-        config, teacher = self.config, self.spec.teacher
-        held = 4 * self.copies * self._local(self.model, config.parallel.fsdp)
-        held += 4 * sum(map(self._local, self.peers))
-        if teacher and (teacher.cache or config.teacher.ranks):
-            held += 4 * _tables(teacher.config) / config.parallel.tensor_parallel_size
-        elif teacher:
-            held += self._frozen_bytes(teacher.config, teacher.precision)
-        if self._has_buckets:
-            held += 4 * self._local(self.model)
-        held += _CPU_PROCESS_BYTES if self.on_cpu else _GPU_PROCESS_BYTES
+        config = self.config
+        held = self._held + (_CPU_PROCESS_BYTES if self.on_cpu else _GPU_PROCESS_BYTES)
         step, exchange = self._step(accumulation), self._exchange()
         background = self.payload * (1 + len(self.peers)) * config.distill.overlaps * self.on_cpu
         passing = max(step + background, exchange)
@@ -100,6 +102,23 @@ class Footprint:
         working = self._layer(teacher.config, self._micro_batch(accumulation))
         process = _CPU_PROCESS_BYTES if self.on_cpu else _GPU_PROCESS_BYTES
         return process + tables + layers / stages + working
+
+    @property
+    def _held(self) -> float:
+        """From step to step."""
+        config, teacher = self.config, self.spec.teacher
+        held = 4 * self.copies * self._local(self.model, config.parallel.fsdp)
+        held += 4 * sum(map(self._local, self.peers))
+        if teacher and (teacher.cache or config.teacher.ranks):
+            held += 4 * _tables(teacher.config) / config.parallel.tensor_parallel_size
+        elif teacher:
+            held += self._frozen_bytes(teacher.config, teacher.precision)
+        return held + 4 * self._local(self.model) * self._has_buckets
+
+    @property
+    def _gradients(self) -> float:
+        """Those that are not in DDP's buckets."""
+        return 4 * self._local(self.model, self.config.parallel.fsdp) * (not self._has_buckets)
 
     @property
     def _waste(self) -> float:
@@ -141,12 +160,11 @@ class Footprint:
         joined = 3 * model.hidden_size**2 * self.width * depth / self.shards
         forward = self._waste * (activations + logits) + casts + joined + 4 * tables
 
-        gradients = 4 * self._local(model, config.parallel.fsdp) * (not self._has_buckets)
         if config.parallel.fsdp:  # The embeddings and a layer are whole, with their gradients.
             forward += 4 * (tables + 4 * (self.count - _tables(model)) / depth / self.shards)
         # In a lone micro-batch, the gradients appear only as the activations go.
-        backward = gradients + (forward if accumulation > 1 else 4 * tables + 1.5 * layer)
-        update = gradients + max(4 * tables, 8 * min(self.orthogonalised, 1 << 26))
+        backward = self._gradients + (forward if accumulation > 1 else 4 * tables + 1.5 * layer)
+        update = self._gradients + max(4 * tables, 8 * min(self.orthogonalised, 1 << 26))
         return _FRAGMENTATION * max(forward, backward, update)
 
     @property

@@ -1,4 +1,4 @@
-"""The estimates in words, with a warning for whatever would not fit."""
+"""The estimates in words. What may not fit gets a warning, and what cannot is refused."""
 
 import math
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from codistill.errors import MEMORY_REMEDY, InputError
 from codistill.models.build import parameter_count
 from codistill.plan.footprint import Footprint, count_snapshots
 from codistill.plan.sample import DataSample
@@ -17,17 +18,15 @@ from codistill.plan.traffic import team_traffic
 from codistill.spec.run import RunSpec
 from codistill.sync.diloco import all_reduce_bytes
 
+_LEAST_PROCESS_BYTES = 100 << 20  # Less than any process that has imported torch.
+
 Lines = Iterator[tuple[str, str]]
 
 
 def forecast(spec: RunSpec, device: torch.device, local_ranks: int) -> Lines:
     """Each line's heading and text. On a CPU, `local_ranks` share this machine's memory."""
-    sample = DataSample.read(spec)
-    numbers = spec.config.job_teams
-    unlike = numbers if spec.models.differ else numbers[:1]
-    teams = [Footprint(spec, team, sample, device) for team in unlike] * (
-        len(numbers) // len(unlike)
-    )
+    teams = _footprints(spec, device)
+    sample = teams[0].sample
     yield from _memory(spec, teams, device, local_ranks)
     yield from _disk(spec, teams)
     yield "link", _link(spec, sample)
@@ -45,6 +44,32 @@ def forecast(spec: RunSpec, device: torch.device, local_ranks: int) -> Lines:
     yield "time", f"calculated for the same steps at {mbps:,g} Mbit/s; the first finishes first"
     yield from (("", f"{_time(seconds):>9}  {name}") for name, seconds in times.items())
     yield "", "The methods do not learn equally from a step; `codistill compare` measures that."
+
+
+def check_memory(spec: RunSpec, device: torch.device, local_ranks: int = 1) -> None:
+    """Linux would grant the memory, and kill the job later. One that passes may still run out."""
+    team = min(_footprints(spec, device), key=lambda each: each.least_bytes)
+    on_host, needs = local_ranks * _LEAST_PROCESS_BYTES, {}
+    if device.type == "cpu":
+        on_host += max(1, local_ranks - spec.config.teacher.ranks) * round(team.least_bytes)
+    else:
+        needs["its GPU"] = team.least_bytes, capacity(device)
+        on_host += round(team.saving_bytes) if count_snapshots(spec) else 0
+    needs["this machine"] = on_host, capacity(torch.device("cpu")) + psutil.swap_memory().total
+    for place, (needed, total) in needs.items():
+        if needed > total:
+            raise InputError(
+                f"{local_ranks:,} rank(s) with {team.count / 1e6:,.1f}M parameters need over "
+                f"{needed / 2**30:,.1f} GiB, but {place} has {total / 2**30:,.1f}; {MEMORY_REMEDY}"
+            )
+
+
+def _footprints(spec: RunSpec, device: torch.device) -> list[Footprint]:
+    """One for each of the job's teams."""
+    numbers = spec.config.job_teams
+    if spec.models.differ:
+        return [Footprint(spec, team, device) for team in numbers]
+    return [Footprint(spec, numbers[0], device)] * len(numbers)
 
 
 def capacity(device: torch.device) -> int:

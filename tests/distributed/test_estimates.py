@@ -3,6 +3,7 @@
 import re
 import resource
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -96,6 +97,17 @@ def test_a_job_that_cannot_fit_is_told_the_least_accumulation_that_would(dry_run
     assert "warning" not in dry_run(**job, gradient_accumulation_steps=enough)
     assert "would fit" in dry_run(**job, gradient_accumulation_steps=fewer)
     assert "no --gradient_accumulation_steps is enough" in dry_run(**job, num_ranks=20)
+
+
+def test_ranks_that_fit_one_at_a_time_but_not_together_are_refused(base_options, run, monkeypatch):
+    monkeypatch.setattr(forecast, "capacity", lambda device: 4 << 30)
+    monkeypatch.setattr(forecast.psutil, "swap_memory", lambda: SimpleNamespace(total=0))
+    options = base_options | {"config_file": "base", "optimizer": "adam", "num_teams": 4}
+    cpu = torch.device("cpu")
+    spec = build_run_spec(parse_train_config(flags(**options, output_dir=run)), 4, cpu)
+    forecast.check_memory(spec, cpu, local_ranks=2)  # Each holds 1.3 GiB.
+    with pytest.raises(ValueError, match=r"4 rank.* over 5\.\d GiB, but this machine has 4\.0"):
+        forecast.check_memory(spec, cpu, local_ranks=4)
 
 
 def test_a_disk_that_is_too_small_gets_a_warning(dry_run, monkeypatch, tmp_path):
