@@ -81,8 +81,9 @@ def flags_page() -> Iterator[str]:
         own = [field for field in members if not options.is_part(field)]
         yield from flag_list(own, name, described)
         for part in filter(options.is_part, members):
-            yield f"### {part.type.__doc__}"
-            yield from flag_list(options.fields(part.type).values(), name, described)
+            if offered := options.offered(part.type):
+                yield f"### {part.type.__doc__}"
+                yield from flag_list(offered.values(), name, described)
 
 
 def flag_list(fields: Iterable[Field], command: str, described: dict[str, str]) -> Iterator[str]:

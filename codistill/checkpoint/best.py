@@ -52,7 +52,7 @@ def _eval_loss(snapshot: Snapshot, team: int) -> float | None:
     if snapshot.eval_losses:
         return snapshot.eval_losses[team]
     # Version 1 of snapshots left the loss to the run's metrics.
-    at, run = snapshot.position, snapshot.folder.parent.parent
+    at, run = snapshot.position, snapshot.run
     rows = rows_until(metrics_path(run, snapshot.settings.get("team_index") or team), at.step)
     own = (row for row in rows if row["step"] == at.step and row.get("phase") == at.phase)
     return next((row["eval_mlm_loss"] for row in own if "eval_mlm_loss" in row), None)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from codistill.checkpoint.best import Choice, best_first
-from codistill.checkpoint.search import candidates
+from codistill.checkpoint.search import candidates, committed, faults
 from codistill.checkpoint.snapshot import DamagedSnapshotError, Snapshot, is_partial
 from codistill.errors import InputError, logger
 from codistill.metrics.jsonl import metrics_files, rows_until
-from codistill.storage.copies import fetch
 
 
 @dataclass(frozen=True)
@@ -55,10 +54,9 @@ def picks(
         raise InputError(f"--team {team}: {path} has {has}")
     for choice in choices:
         snapshot, needed = choice.snapshot, choice.snapshot.needed_files([choice.team], ["model"])
-        fetch(snapshot.folder, needed)
-        if fault := next(filter(None, map(snapshot.fault, needed)), None):
-            logger.warning(f"{fault}; passing over it")
-            damage.append(fault)
+        if found := faults(snapshot, needed):
+            logger.warning(f"{found[0]}; passing over it")
+            damage.append(found[0])
         else:
             intact = True
             yield Pick(choice, unfinished(snapshot))
@@ -68,13 +66,9 @@ def picks(
 
 def unfinished(snapshot: Snapshot) -> str | None:
     """A clause that says how far the snapshot's run has come, unless it has reached its end."""
-    run = snapshot.folder.parent.parent
-    for folder in candidates(run) if snapshot.folder.parent.name == "snapshots" else ():
-        try:
-            snapshot = Snapshot.open(folder)
-            break
-        except DamagedSnapshotError:
-            continue
+    run = snapshot.run
+    if snapshot.folder.parent.name == "snapshots":
+        snapshot = next(committed(run), snapshot)
     at, target = snapshot.position, snapshot.options.get("target_mlm_accuracy")
     rows = (row for path in metrics_files(run).values() for row in rows_until(path, at.step))
     scores = (row.get("eval_mlm_accuracy") or 0 for row in rows if row.get("phase") == at.phase)

@@ -1,14 +1,14 @@
 """Removing snapshots. Only what this program wrote, and knows to be replaced, ever goes."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from codistill.checkpoint.best import best_first, has_diverged
-from codistill.checkpoint.snapshot import MARKER, UNFINISHED, Snapshot, snapshot_folders
+from codistill.checkpoint.search import committed
+from codistill.checkpoint.snapshot import MARKER, UNFINISHED, Snapshot, snapshot_folder
 from codistill.checkpoint.source import SOURCE_FILE
 from codistill.data.tokenizer.vocabulary import VOCABULARY_FILES
-from codistill.errors import InputError, logger
+from codistill.errors import logger
 from codistill.storage.store import Store
 
 _SCRATCH = re.compile(r"\.tmp\w{6}")  # safetensors' own
@@ -40,12 +40,7 @@ def _has_our_name(name: str) -> bool:
 
 def own_snapshots(run: Path) -> list[Snapshot]:
     """The whole ones, newest first. A copy under another step's name is the user's."""
-    snapshots = []
-    for step, folder in snapshot_folders(run).items():
-        with suppress(InputError):
-            if (snapshot := Snapshot.open(folder)).position.step == step:
-                snapshots.append(snapshot)
-    return snapshots
+    return [s for s in committed(run) if s.folder == snapshot_folder(run, s.position.step)]
 
 
 def prune(run: Path, keep: int, last_finite_step: int) -> None:

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from codistill.checkpoint.config import CheckpointConfig
 from codistill.checkpoint.migrate import migrated
-from codistill.checkpoint.resume import committed
-from codistill.checkpoint.search import candidates
+from codistill.checkpoint.search import committed
 from codistill.checkpoint.snapshot import RUN_FILES, RUN_RECORD
 from codistill.errors import InputError, explain
 from codistill.metrics.jsonl import metrics_files, rows_until
@@ -36,8 +35,7 @@ def _read(run: Location, config: CheckpointConfig) -> StoredOptions | None:
     except OSError as error:  # Most often the URL or the credentials are wrong.
         raise InputError(explain(error)) from error
     with named_as(run, folder):
-        snapshots = [each for each in map(committed, candidates(folder)) if each]
-        snapshots = [each for each in snapshots if each.position.phase <= config.phase]
+        snapshots = [each for each in committed(folder) if each.position.phase <= config.phase]
         saved_in_phase = snapshots and snapshots[0].position.phase == config.phase
         if own and not saved_in_phase and (options := _of_unsaved_job(folder, config.phase)):
             return StoredOptions(migrated(options), config.phase, own)

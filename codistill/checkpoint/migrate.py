@@ -3,19 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-from codistill.options.fields import free
+from codistill.options.fields import fields, free
+from codistill.sync.config import DiLoCoConfig
 
 # A record that lacks one of these options was made by a release that behaved as this value says.
 _ADDED_OPTIONS = {
     "lr_schedule": "polynomial",
     "ema_decay": 0.0,
     "embedding_lr_scale": 1.0,
-    "diloco_bits": None,
-    "diloco_reduce_scatter": False,
     "extra_masking": 0.0,
     "extra_masking_falls": "throughout",
     "fixed_shapes": False,
     "local_init": False,
+} | {  # Each later way of averaging is off by default.
+    name: field.default
+    for name, field in fields(DiLoCoConfig).items()
+    if name not in ("diloco_steps", "diloco_lr", "diloco_momentum")
 }
 
 

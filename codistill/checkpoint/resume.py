@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from codistill.checkpoint.config import CheckpointConfig
-from codistill.checkpoint.search import candidates, newest_whole
+from codistill.checkpoint.search import candidates, committed, newest_whole
 from codistill.checkpoint.snapshot import RUN_FILES, RunRecord, Snapshot, TrainState
-from codistill.distributed.startup import Share
+from codistill.distributed.startup import Share, once
 from codistill.errors import InputError
 from codistill.models.config import BertConfig, parse_config
 from codistill.storage.copies import local_copy, named_as
@@ -57,19 +57,17 @@ def find_resume_point(
         def needed(snapshot: Snapshot) -> list[str]:
             return snapshot.needed_files(_sources(snapshot, len(job_teams), teams))
 
-        folders = share(lambda _: candidates(path, step), [None])[0]
-        if not config.phase2:  # Phase 1's command stays valid after phase 2 has begun.
-            folders = share(lambda _: _before_phase2(folders), [None])[0]
+        folders = once(share, lambda: _folders(path, step, config.phase))
         return newest_whole(folders, needed, notes.append, share)
 
     step = config.resume_step if config.resume_step >= 0 else None
     teams = config.resume_teams
-    has_own, already_applied = share(lambda run: _history(run, record), [config.output_dir])[0]
+    has_own, already_applied = once(share, lambda: _history(config.output_dir, record))
     if already_applied:
         step = teams = None
     source = config.output_dir if has_own else config.resume_from or config.output_dir
     with named_as(source, folder := local_copy(source, RUN_FILES)):
-        other = share(lambda _: other_format(folder, step), [None])[0]
+        other = once(share, lambda: other_format(folder, step))
         snapshot, passed_over = other or (search(folder, step, teams), [])
     notes += passed_over
     if snapshot is not None:
@@ -83,20 +81,16 @@ def find_resume_point(
     return ResumePoint(TrainState(record.options["seed"]))
 
 
-def committed(folder: Path) -> Snapshot | None:
-    try:
-        return Snapshot.open(folder)
-    except InputError:
-        return None
+def _folders(run: Path, step: int | None, phase: int) -> list[Path]:
+    """Phase 1's command stays valid after phase 2 has begun, so it takes the folders before that.
 
-
-def _before_phase2(folders: list[Path]) -> list[Path]:
-    """The folders older than any of phase 2. With none, all stay, so that the error says why."""
-    first = 0
-    for index, snapshot in enumerate(map(committed, folders)):
-        if snapshot and snapshot.position.phase == 2:
-            first = index + 1
-    return folders[first:] or folders
+    If there are none, all stay, so that the error says why.
+    """
+    folders = candidates(run, step)
+    later = [each.folder for each in committed(run) if each.position.phase > phase]
+    if later and later[-1] in folders:
+        return folders[folders.index(later[-1]) + 1 :] or folders
+    return folders
 
 
 def _history(run: Path, record: RunRecord) -> tuple[bool, bool]:
@@ -105,7 +99,7 @@ def _history(run: Path, record: RunRecord) -> tuple[bool, bool]:
     If it did, `--resume_step` and `--resume_teams` have had their effect, and a requeued job
     must not go back again.
     """
-    newest = next(filter(None, map(committed, candidates(run))), None)
+    newest = next(committed(run), None)
     if newest is None:
         return False, False
     now, names = record.options, (*record.settings, "resume_step", "resume_teams")

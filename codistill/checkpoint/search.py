@@ -1,6 +1,7 @@
 """Finding the newest snapshot that is whole."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from codistill.checkpoint.snapshot import (
@@ -28,6 +29,19 @@ def candidates(path: Path, step: int | None = None) -> list[Path]:
     return [folders[step]]
 
 
+def committed(path: Path) -> Iterator[Snapshot]:
+    """Those of the `candidates` whose marker can be read, newest first."""
+    for folder in candidates(path):
+        with suppress(InputError):
+            yield Snapshot.open(folder)
+
+
+def faults(snapshot: Snapshot, names: Iterable[str], share: Share = alone) -> list[str]:
+    """What is wrong with these of its files. Any that are still in a store are downloaded."""
+    fetch(snapshot.folder, names := list(names))
+    return [fault for fault in share(snapshot.fault, names) if fault]
+
+
 def newest_whole(
     folders: Iterable[Path],
     needed: Callable[[Snapshot], list[str]],
@@ -41,16 +55,14 @@ def newest_whole(
     damage = None
     for folder in folders:
         # One rank reads the marker, so that all of them reach the same verdict.
-        snapshot, committed = share(_try_open, [folder])[0]
+        snapshot, was_committed = share(_try_open, [folder])[0]
         if isinstance(snapshot, str):
-            fault: str | None = snapshot
-        else:
-            fetch(folder, needed(snapshot))
-            fault = next(filter(None, share(snapshot.fault, needed(snapshot))), None)
-            if fault is None:
-                return snapshot
-        report(f"{fault}; passing over it")
-        damage = damage or (fault if committed else None)
+            found = [snapshot]
+        elif not (found := faults(snapshot, needed(snapshot), share)):
+            return snapshot
+        report(f"{found[0]}; passing over it")
+        if was_committed and not damage:
+            damage = found[0]
     if damage:
         raise InputError(
             f"{damage}, and there is no whole snapshot to use instead. Restore its files, or use "

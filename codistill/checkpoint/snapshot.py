@@ -130,6 +130,10 @@ class Snapshot:
         return str(self.folder)
 
     @property
+    def run(self) -> Path:
+        return self.folder.parent.parent
+
+    @property
     def num_teams(self) -> int:
         """How many it holds. A team that is its own job is the only one in its snapshots."""
         return 1 if self.settings.get("team_index") is not None else self.settings["num_teams"]

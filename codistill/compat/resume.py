@@ -9,8 +9,7 @@ from torch import Tensor
 
 from codistill.checkpoint.config import CheckpointConfig
 from codistill.checkpoint.huggingface import match_weights
-from codistill.checkpoint.resume import committed
-from codistill.checkpoint.search import candidates
+from codistill.checkpoint.search import committed
 from codistill.checkpoint.snapshot import Kind, Snapshot, TrainState, config_setting
 from codistill.compat.checkpoint import Checkpoint, checkpoint_files
 from codistill.compat.loading import LegacyHints
@@ -83,7 +82,7 @@ class LegacyResume:
         found = checkpoint_files(folder, self.prefix)
         if not found or step not in (None, *dict(found)):
             return None
-        ours = (each.position for each in map(committed, candidates(folder)) if each)
+        ours = (each.position for each in committed(folder))
         if any(at.phase <= self.checkpoint.phase and step in (None, at.step) for at in ours):
             return None
         teams, faults = range(1 + max(max(files) for _, files in found)), []

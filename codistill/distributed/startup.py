@@ -26,6 +26,11 @@ def among_ranks(work: Callable[[Item], Result], items: Sequence[Item]) -> list[R
     return [parts[index % ranks][index // ranks] for index in range(len(items))]
 
 
+def once(share: Share, work: Callable[[], Result]) -> Result:
+    """Only the first rank does the work, so that all have the same result."""
+    return share(lambda _: work(), [None])[0]
+
+
 def gather(value: Result) -> list[Result]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value, group=dist.group.WORLD)

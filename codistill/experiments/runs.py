@@ -32,6 +32,7 @@ from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.models.batch import Batch
 from codistill.models.build import parameter_count
 from codistill.options.flags import as_flags
+from codistill.spec.averaging import choose_averaging
 from codistill.spec.run import RunSpec, build_run_spec
 from codistill.sync.diloco import all_reduce_bytes
 
@@ -130,12 +131,20 @@ def _test_rows(source: str | None, spec: RunSpec) -> list[Rows]:
 
 
 def _blank(config: TrainConfig) -> Outcome:
-    hidden = config.distill.steps_in_flight / config.distill.every
-    if config.num_teams == 1 or config.distill.exchanges_logits:
-        hidden = 1
     local = "--output_dir", "--input_file", "--eval_dir", "--vocab_file", "--config_file", "--seed"
     flags = [flag for flag in as_flags(chosen_values(config)) if not flag.startswith(local)]
-    return Outcome(flags, 0 if config.diloco.every else hidden, [])
+    return Outcome(flags, hidden_share(config), [])
+
+
+def hidden_share(config: TrainConfig) -> float:
+    """The share of its computing time during which a method's traffic travels."""
+    shares, distill = [1.0], config.distill
+    if distill.swaps_weights:
+        shares.append(distill.steps_in_flight / distill.every)
+    if averaging := choose_averaging(config):
+        # Only the timing matters here, so a model of any size will do.
+        shares.append(sum(each.steps_in_flight / each.every for each in averaging.traffic(1)))
+    return min(shares)
 
 
 def _read(method: Method, spec: RunSpec, test_loss: float | None) -> Run:

@@ -36,7 +36,7 @@ def joining_exchange(spec: RunSpec) -> Iterator[None]:
     if config.distill.folder and is_new:
         start = _start(spec)
     elif config.distill.folder and snapshot:
-        start = Store(snapshot.folder.parent.parent).read_json(START_RECORD)
+        start = Store(snapshot.run).read_json(START_RECORD)
     if not (start and config.distill.folder):
         yield
         return

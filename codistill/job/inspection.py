@@ -4,7 +4,7 @@ from pathlib import Path
 
 from codistill.checkpoint.best import best_first
 from codistill.checkpoint.choosing import Pick, unfinished
-from codistill.checkpoint.search import candidates
+from codistill.checkpoint.search import candidates, faults
 from codistill.checkpoint.snapshot import RUN_FILES, DamagedSnapshotError, Snapshot, is_partial
 from codistill.compat.checkpoint import checkpoint_files
 from codistill.data.shards.hdf5 import Limits
@@ -13,7 +13,7 @@ from codistill.data.shards.survey import survey
 from codistill.errors import InputError, no_effect
 from codistill.models.config import limits_of, read_config
 from codistill.options.presets import find_preset
-from codistill.storage.copies import fetch, local_copy
+from codistill.storage.copies import local_copy
 from codistill.storage.urls import Location
 
 
@@ -59,9 +59,8 @@ def _shards(path: Location, config_file: Path | None) -> bool:
 
 
 def _verified(snapshot: Snapshot) -> str:
-    fetch(snapshot.folder, snapshot.files)
-    if faults := list(filter(None, map(snapshot.fault, snapshot.files))):
-        raise DamagedSnapshotError("\n".join(faults))
+    if found := faults(snapshot, snapshot.files):
+        raise DamagedSnapshotError("\n".join(found))
     at, size = snapshot.position, sum(file["bytes"] for file in snapshot.files.values())
     return (
         f"ok  step {at.step}  phase {at.phase}, {at.phase_step}/{snapshot.settings['max_steps']}  "

@@ -11,8 +11,7 @@ from threading import Thread
 
 import numpy as np
 
-from codistill.checkpoint.resume import committed
-from codistill.checkpoint.search import candidates
+from codistill.checkpoint.search import committed
 from codistill.compat.loading import LegacyHints
 from codistill.config import TrainConfig
 from codistill.data.prepare.config import PrepareConfig
@@ -168,7 +167,7 @@ def _vocabulary(config: TrainConfig) -> Vocabulary | None:
     if given := config.data.tokenizer or config.data.vocab_file:
         return open_vocabulary(given)
     saving, init = config.checkpoint, config.init
-    for snapshot in filter(None, map(committed, candidates(saving.output_dir))):
+    for snapshot in committed(saving.output_dir):
         if vocabulary := find_vocabulary(snapshot.folder):  # The first model may be gone by now.
             return vocabulary
     model = saving.resume_from or init.init_checkpoint or config.teacher.model

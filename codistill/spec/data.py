@@ -25,7 +25,7 @@ from codistill.data.shards.streaming import RemoteShard, cache_limit, uncached
 from codistill.data.shards.tokens import Header
 from codistill.data.tokenizer.vocabulary import Vocabulary
 from codistill.data.windows import TokenSamples
-from codistill.distributed.startup import Share
+from codistill.distributed.startup import Share, once
 from codistill.errors import InputError
 from codistill.eval.held_out import HeldOut, evaluation_shards, held_out_rows
 from codistill.options.fields import values
@@ -180,7 +180,7 @@ def _pair_source(
         teacher.check_rows(first, name)
     samples.reader.watch(contents := _contents(name, shards, share))
     if teacher and (stored := teacher.cache):
-        share(lambda _: stored.check_covers(summaries, name), [None])
+        once(share, lambda: stored.check_covers(summaries, name))
         stored.read(filled, 0, first)
         samples = CachedSamples(shards, limits, stored)
     rows = sum(summary.rows for summary in summaries)
@@ -225,12 +225,12 @@ def _indexed(
 ) -> list[Record]:
     """Only shards that are new or changed are read."""
     index = cache(open_index)  # Only the first rank calls this.
-    known = share(lambda _: index().recall(), [None])[0]
+    known = once(share, lambda: index().recall())
     unknown = [number for number, record in enumerate(known) if record is None]
     fresh = iter(share(read, unknown))
     records = [record or next(fresh) for record in known]
     if unknown:
-        share(lambda _: index().remember(records), [None])
+        once(share, lambda: index().remember(records))
     return records
 
 

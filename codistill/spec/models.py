@@ -25,7 +25,7 @@ from codistill.data.tokenizer.vocabulary import (
     check_same_vocabulary,
 )
 from codistill.distributed.dtensor import fill_weights
-from codistill.distributed.startup import Share, alone
+from codistill.distributed.startup import Share, alone, once
 from codistill.errors import InputError
 from codistill.models.base import Bert
 from codistill.models.build import allocate, build_blank_model, build_meta_model, fresh_weights
@@ -95,7 +95,7 @@ class TeamModels:
         untrained = untrained_heads(config, configs, teacher)
         if resume.snapshot:
             source = resumed_source(resume, untrained)
-            name = share(lambda _: start_name(config, resume, source.start), [None])[0]
+            name = once(share, lambda: start_name(config, resume, source.start))
         else:
             source = new_source(config, initial, configs, teacher, untrained, notes, share)
             name = config.init.init_checkpoint

@@ -18,7 +18,7 @@ from codistill.data.rows import Rows
 from codistill.data.shards.hdf5 import Limits
 from codistill.data.shards.reader import check_one_kind, find_shards, training_vocabulary
 from codistill.distributed.runtime import check_compiler
-from codistill.distributed.startup import Share, alone
+from codistill.distributed.startup import Share, alone, once
 from codistill.errors import InputError
 from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.metrics.trackers import check_trackers
@@ -119,7 +119,7 @@ def _build_run_spec(
 
     teacher = None
     if config.teacher.enabled:
-        teacher = share(lambda _: choose_teacher(config, resume, device), [None])[0]
+        teacher = once(share, lambda: choose_teacher(config, resume, device))
     models = TeamModels.choose(config, resume, teacher, notes, not shards[0].holds_tokens, share)
     vocabulary, teachers = models.vocabulary, [teacher.config] if teacher else []
     limits = limits_of(*models.configs, *teachers, vocabulary=vocabulary)
@@ -147,14 +147,11 @@ def _build_run_spec(
         precision=choose_precision(config.precision.name, device, narrowest),
         data=data,
         resume=resume,
-        on_target=share(lambda _: reached_target(config, resume.state.step), [None])[0],
+        on_target=once(share, lambda: reached_target(config, resume.state.step)),
         notes=notes,
     )
     check_unchanged(resume, spec.settings, unchosen, config.checkpoint)
-    if (
-        resume.snapshot is None
-        or resume.snapshot.folder.parent.parent != config.checkpoint.output_dir
-    ):
+    if resume.snapshot is None or resume.snapshot.run != config.checkpoint.output_dir:
         check_folder(
             config.checkpoint, {k: v for k, v in spec.settings.items() if k not in unchosen}
         )

@@ -14,7 +14,7 @@ from codistill.checkpoint.source import SourceFiles, Start
 from codistill.compat.loading import LegacyHints
 from codistill.config import TrainConfig
 from codistill.data.shards.reader import training_vocabulary
-from codistill.distributed.startup import Share
+from codistill.distributed.startup import Share, once
 from codistill.errors import InputError, abridged
 from codistill.models.build import build_meta_model
 from codistill.models.config import BertConfig
@@ -78,7 +78,7 @@ def new_source(
     notes += dict.fromkeys(found)
     digest = step = None
     if config.init.init_checkpoint:
-        digest = share(lambda _: starts[0].digest(), [None])[0]
+        digest = once(share, lambda: starts[0].digest())
         step = starts[0].pick.step if starts[0].pick else None
     files = starts[0].source_files.files if starts else {}
     return SourceFiles(files, weights, Start(digest, step, sorted(untrained)))
@@ -109,7 +109,7 @@ def start_name(config: TrainConfig, resume: ResumePoint, start: Start) -> str | 
     except InputError:  # The run has no more need of it, so it may be gone.
         return name
     if saved.pick and start.step:
-        steps = snapshot_folders(saved.pick.choice.snapshot.folder.parent.parent)
+        steps = snapshot_folders(saved.pick.choice.snapshot.run)
         if start.step not in steps and start.step < max(steps, default=0):
             return name  # That run has gone on, and has removed the snapshot.
     raise InputError(

@@ -1,5 +1,6 @@
 """Settings in layers: who wins, what a stored run keeps, and what is named as idle."""
 
+import json
 import re
 import shutil
 import tomllib
@@ -8,6 +9,7 @@ import pytest
 from conftest import documents, prepare, write_documents
 from harness import assert_same_run, flags, main, snapshot
 
+from codistill.cli.train import parse_train_config
 from codistill.config import TrainConfig
 from codistill.options import presets
 from codistill.options.fields import offered
@@ -201,3 +203,15 @@ def test_odd_words_get_one_line_and_no_secret(base_options, run, capsys, word, p
         main(["train", *flags(**base_options, output_dir=run), "--dry_run", word])
     printed = capsys.readouterr().err
     assert phrase in printed.splitlines()[-1] and "hush" not in printed
+
+
+@pytest.mark.parametrize(("name", "value"), [("apex", True), ("peer_precision", "int8")])
+def test_only_the_run_that_began_with_a_removed_flag_takes_it(name, value, base_options, run):
+    words, notices = flags(**base_options, **{name: value}, output_dir=run), []
+    with pytest.raises(ValueError, match=f"--{name} has been removed; "):
+        parse_train_config(words)
+    run.mkdir()
+    (run / "run.json").write_text(json.dumps({"options": {name: value, "max_grad_norm": 0.5}}))
+    (run / "metrics.0.jsonl").write_text('{"step": 1, "phase": 1}\n')
+    assert parse_train_config(words, notices.append).optimizer.max_grad_norm == 0.5
+    assert [notice.partition(";")[0] for notice in notices] == [f"--{name} has been removed"]

@@ -22,6 +22,7 @@ from codistill.cli.settings import resolve_settings
 from codistill.cli.train import parse_train_config
 from codistill.experiments.methods import choose_methods
 from codistill.experiments.results import Comparison, Outcome, Run
+from codistill.experiments.runs import hidden_share
 from codistill.metrics.timers import PARTS
 
 ODD = '_<img src=x onerror="a()"> $x^$ ../北京|'
@@ -62,6 +63,23 @@ def test_each_method_gets_its_ranks_batch_and_exchange(recipe):
         "topk",
         2,
     )
+
+
+@pytest.mark.parametrize(
+    ("line", "share"),
+    [
+        ("", 1),
+        ("--online_distillation=logit", 1),
+        ("--online_distillation=weights", 0),
+        ("--online_distillation=overlap --distillation_steps=8 --swap_delay=2", 0.25),
+        ("--diloco_steps=8", 0),
+        ("--recipe=slow-link", 1),
+        ("--diloco_steps=8 --diloco_bits=2 --diloco_fragments=2 --diloco_delay=1", 0.25),
+    ],
+)
+def test_traffic_hides_behind_the_steps_during_which_it_travels(base_options, run, line, share):
+    config = parse_train_config([*flags(**base_options, output_dir=run), *line.split()])
+    assert hidden_share(config) == share
 
 
 @pytest.mark.parametrize(
