@@ -60,9 +60,10 @@ def match_weights(
 def read_folder(folder: Path) -> tuple[BertConfig, dict[str, Tensor]]:
     """The config and the weights, under our names, in a folder that transformers wrote."""
     config = read_config(folder / "config.json")
-    for name in _WEIGHT_FILES:
-        files = [name]
-        if (index := folder / f"{name}.index.json").exists():
+    named = read_json(folder / "config.json").get("transformers_weights")
+    for name in [str(named).removesuffix(".index.json")] if named else _WEIGHT_FILES:
+        files, index = [name], folder / f"{name}.index.json"
+        if index.exists() and not (folder / name).exists():  # As in transformers.
             if not isinstance(parts := read_json(index).get("weight_map"), dict) or not parts:
                 raise InputError(f"{index} has no weight_map")
             files = sorted(set(map(str, parts.values())))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from codistill.errors import InputError
 from codistill.models.build import build_meta_model
 from codistill.models.fallback import from_checkpoint, to_checkpoint
 from codistill.models.fallback_config import FallbackConfig
@@ -140,6 +141,9 @@ def to_transformers(weights: Mapping[str, Tensor], config: BertConfig) -> dict[s
 def from_transformers(saved: Mapping[str, Tensor], config: BertConfig) -> dict[str, Tensor]:
     """Rename what `config`'s model has a place for. Anything else keeps its own name."""
     weights = {_WRAPPERS.sub("", name): tensor for name, tensor in saved.items()}
+    for name, tensor in weights.items():
+        if name.endswith(".weight") and (tensor.itemsize < 2 or not tensor.is_floating_point()):
+            raise InputError(f"{name} is quantized to {tensor.dtype}; use the original weights")
     encoder = encoder_prefix(config)
     if not any(name.startswith(encoder) for name in weights):  # Saved from the bare encoder.
         for name in [name for name in weights if name.startswith(_ENCODER_PARTS)]:

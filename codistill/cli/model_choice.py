@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from codistill.errors import InputError, logger
+from codistill.errors import logger
 from codistill.options.fields import option
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class ModelChoice:
         from codistill.data.shards.reader import shards_vocabulary
         from codistill.data.tokenizer.finding import open_vocabulary
         from codistill.data.tokenizer.vocabulary import check_given_vocabulary
+        from codistill.models.config import check_tokenizer
 
         vocabulary = open_vocabulary(self.vocab_file) if self.vocab_file else None
         known = vocabulary or (shards_vocabulary(shards) if shards else None)
@@ -40,12 +41,10 @@ class ModelChoice:
             logger.warning(f"using {saved}")
         if self.config_file:
             refuse_config_file("--config_file", saved)
-        if vocabulary is None:
-            return saved
-        check_given_vocabulary("--vocab_file", vocabulary, saved.vocabulary, saved.origin)
-        if len(vocabulary) > saved.config.vocab_size:
-            raise InputError(
-                f"--vocab_file has {len(vocabulary)} tokens, "
-                f"but the model has {saved.config.vocab_size}"
-            )
-        return dataclasses.replace(saved, vocabulary=saved.vocabulary or vocabulary)
+        if vocabulary:
+            check_given_vocabulary("--vocab_file", vocabulary, saved.vocabulary, saved.origin)
+            saved = dataclasses.replace(saved, vocabulary=saved.vocabulary or vocabulary)
+        if saved.vocabulary:
+            for note in check_tokenizer(saved.vocabulary, saved.config, saved.origin):
+                logger.warning(note)
+        return saved

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codistill.data.tokenizer.pretrained import PretrainedTokenizer
 from codistill.data.tokenizer.vocabulary import Vocabulary
 from codistill.errors import warn_once
 from codistill.finetuning.tasks import Split
@@ -25,8 +24,6 @@ class TokenRow(NamedTuple):
 
 def for_split_words(vocabulary: Vocabulary) -> Vocabulary:
     """Byte-level BPE knows the start of a word by a space, which split words have lost."""
-    if not isinstance(vocabulary, PretrainedTokenizer):
-        return vocabulary
     definition = json.loads(vocabulary.definition)
     splitter = definition["pre_tokenizer"] or {}
     steps = [s for s in splitter.get("pretokenizers", [splitter]) if s.get("type") == "ByteLevel"]

@@ -82,8 +82,6 @@ class FallbackConfig(BertConfig):
         except Exception as error:  # Each model has checks of its own, with no common base.
             cause = " ".join(str(error).split())
             raise InputError(f"transformers cannot build a {kind.__name__}: {cause}") from error
-        if getattr(config, "is_decoder", False):
-            raise InputError("is_decoder True is not supported; only False is")
         # As in RoBERTa, a position table with a row for padding counts from the row after it.
         padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
         return cls(

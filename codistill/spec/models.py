@@ -29,7 +29,7 @@ from codistill.distributed.startup import Share, alone, once
 from codistill.errors import InputError
 from codistill.models.base import Bert
 from codistill.models.build import allocate, build_blank_model, build_meta_model, fresh_weights
-from codistill.models.config import MOST_PADDING, BertConfig, read_config
+from codistill.models.config import BertConfig, read_config
 from codistill.models.local_init import attending_locally
 from codistill.options.presets import find_preset, listed_paths
 from codistill.parallel.replica import ParallelDims
@@ -99,15 +99,6 @@ class TeamModels:
         else:
             source = new_source(config, initial, configs, teacher, untrained, notes, share)
             name = config.init.init_checkpoint
-        if (
-            config.init.config_file
-            and vocabulary
-            and len(vocabulary) < configs[0].vocab_size - MOST_PADDING
-        ):
-            notes.append(
-                f"the model's vocab_size is {configs[0].vocab_size} but the vocabulary has only "
-                f"{len(vocabulary)} tokens; leave vocab_size out of the config to match it"
-            )
         return cls(configs, vocabulary, source, teacher, name)
 
     @property

@@ -19,7 +19,6 @@ from codistill.data.shards.hdf5 import Limits
 from codistill.data.shards.reader import check_one_kind, find_shards, training_vocabulary
 from codistill.distributed.runtime import check_compiler
 from codistill.distributed.startup import Share, alone, once
-from codistill.errors import InputError
 from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.metrics.trackers import check_trackers
 from codistill.models.config import limits_of
@@ -131,11 +130,6 @@ def _build_run_spec(
     notes += _idle_here(config, resume, team_size, device)
     if resume.snapshot:
         config = config.choosing(STORED.name, seed=resume.state.seed)
-    if vocabulary and len(vocabulary) > models.vocab_size:
-        raise InputError(
-            f"the vocabulary has {len(vocabulary)} tokens, more than the model's vocab_size of "
-            f"{models.vocab_size}; raise that, or leave it out of the config"
-        )
 
     narrowest = min(each.hidden_size for each in models.configs)
     spec = RunSpec(

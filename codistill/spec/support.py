@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from codistill.config import TrainConfig
 from codistill.data.tokenizer.vocabulary import Vocabulary
 from codistill.errors import InputError
-from codistill.models.config import BertConfig
+from codistill.models.config import BertConfig, check_tokenizer
 from codistill.models.fallback_config import FallbackConfig
 from codistill.models.families import FAMILIES
 from codistill.options.fields import changed
@@ -57,7 +57,7 @@ def check_support(
             raise unsupported("checkpoint_activations", student)
         if isinstance(student, FallbackConfig):
             found += config.no_effect(f"transformers builds {student.architecture}", "local_init")
-        found += _padding_notes(student, vocabulary)
+        found += check_tokenizer(vocabulary, student, "the model") if vocabulary else []
     if teacher and teacher.heads:
         _check_classes(config, students[0].vocab_size, teacher, vocabulary)
     elif teacher:
@@ -86,18 +86,6 @@ def _check_layers_divide(
                 + f"a --tensor_parallel_size of {fits}, or " * bool(fits)
                 + "--tensor_parallel vocabulary"
             )
-
-
-def _padding_notes(model: BertConfig, vocabulary: Vocabulary | None) -> list[str]:
-    """transformers gives no position to the token that such a model takes for padding."""
-    padding = model.first_position - 1
-    if not vocabulary or padding in (-1, vocabulary.special_ids["pad"]):
-        return []
-    return [
-        f"{model.architecture} takes token {padding} for padding, but the tokenizer pads with "
-        f"{vocabulary.special_ids['pad']}; set pad_token_id to that in the config, or "
-        f"transformers will number the positions otherwise in rows that hold token {padding}"
-    ]
 
 
 def _check_classes(

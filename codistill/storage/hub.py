@@ -9,7 +9,13 @@ from codistill.storage.copies import download, fetch
 from codistill.storage.outputs import check_whole
 from codistill.storage.urls import URL, location
 
-SLOW_TOKENIZER_FILES = ("merges.txt", "sentencepiece.bpe.model", "spm.model")
+SLOW_TOKENIZER_FILES = (
+    "bpe.codes",
+    "merges.txt",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "spm.model",
+)
 """What older tokenizers have in place of a tokenizer.json."""
 TOKENIZER_FILES = (
     *SLOW_TOKENIZER_FILES,

@@ -7,7 +7,7 @@ from codistill.data.rows import Rows
 from codistill.data.tokenizer.finding import find_vocabulary
 from codistill.data.tokenizer.vocabulary import Vocabulary, check_same_vocabulary
 from codistill.errors import InputError
-from codistill.models.config import MOST_PADDING, BertConfig, parse_config
+from codistill.models.config import MOST_PADDING, BertConfig, check_tokenizer, parse_config
 from codistill.teacher.cache import Cache
 
 
@@ -50,7 +50,9 @@ class TeacherSpec:
 
     def check_vocabulary(self, of_shards: Vocabulary | None, source: str) -> None:
         check_same_vocabulary(of_shards, source, self.vocabulary, f"the teacher {self.origin}")
-        if of_shards and not 0 <= self.classes - len(of_shards) <= MOST_PADDING:
+        if used := of_shards or self.vocabulary:
+            check_tokenizer(used, self.config, f"the teacher {self.origin}")
+        if of_shards and self.classes - len(of_shards) > MOST_PADDING:
             raise InputError(
                 f"the data in {source} has a vocabulary of {len(of_shards)} tokens, but the "
                 f"teacher {self.origin} has {self.config.vocab_size}; prepare it with the "

@@ -12,7 +12,7 @@ from harness import ROOT, flags, start_training
 from labelled import write_table, write_task
 
 from codistill.cli import main
-from codistill.data.tokenizer.pretrained import PretrainedTokenizer
+from codistill.data.tokenizer.training import train_bpe
 from codistill.experiments.suite import read_suite
 from codistill.finetuning.config import SuiteConfig, TaskConfig
 from codistill.finetuning.tasks import read_task
@@ -99,7 +99,7 @@ def test_every_family_predicts_the_same_in_transformers(finetune, assets, tmp_pa
 def test_byte_level_bpe_splits_words_as_transformers_does(finetune, tmp_path, name, kind):
     network = families.network("roberta", vocab_size=300, max_position_embeddings=64)
     model = families.save(network, tmp_path / "model")
-    tokenizer = PretrainedTokenizer.train_bpe(lambda: [" ".join(WORDS)], 300, lowercase=False)
+    tokenizer = train_bpe(lambda: [" ".join(WORDS)], 300, lowercase=False)
     roles = {"bos_token": "[CLS]", "eos_token": "[SEP]"}
     tokenizer.write(model, tokenizer_class=name, add_prefix_space=False, **roles)
     finetune(model, files := write_task(tmp_path, kind), max_steps=1, learning_rate=1e-4)

@@ -22,8 +22,9 @@ from codistill.data.rows import concatenate
 from codistill.data.shards.hdf5 import Limits
 from codistill.data.shards.reader import Reader, find_shards
 from codistill.data.tokenizer import words
+from codistill.data.tokenizer.classes import wordpiece
 from codistill.data.tokenizer.finding import open_vocabulary
-from codistill.data.tokenizer.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.data.tokenizer.vocabulary import SPECIAL_TOKENS
 
 PAD, UNK, CLS, SEP, MASK = range(5)
 
@@ -112,7 +113,7 @@ def test_short_seq_prob_shortens_rows(tmp_path):
 def test_whole_words_are_masked_together(tmp_path):
     text = write_documents(tmp_path / "text.txt", documents(40))
     out = prepare(text, output_dir=tmp_path / "out", vocab_size=60, whole_word_masking=True)
-    rows, tokens = read(find_shards(str(out)).training), Vocabulary.read(out / "vocab.txt").tokens
+    rows, tokens = read(find_shards(str(out)).training), open_vocabulary(out / "vocab.txt").tokens
     continues = np.array([token.startswith("##") for token in tokens])[rows.original_ids][:, 1:]
     continues &= rows.original_ids[:, :-1] > MASK
     masked = rows.labels >= 0
@@ -290,7 +291,7 @@ def test_a_bare_vocabulary_tokenises_as_its_model_does(tmp_path, name):
     ids = theirs.get_vocab()
     (tmp_path / "vocab.txt").write_text("\r\n".join(sorted(ids, key=ids.get)), "utf-8-sig")
     text = "Émile's naïve CAFÉ in 北京大学, unbelievably! Straße, cafe\u0301, Ελλάδα, 한국어."
-    ours = Vocabulary.read(tmp_path / "vocab.txt").model_tokenizer()
+    ours = open_vocabulary(tmp_path / "vocab.txt").model_tokenizer()
     assert ours.encode(text).ids == theirs(text)["input_ids"]
 
 
@@ -303,8 +304,8 @@ def test_a_tokenizers_settings_are_obeyed_and_passed_on(tmp_path, setting):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": True} | setting))
     expected = transformers.BertTokenizer.from_pretrained(tmp_path)("CAFÉ 北京")["input_ids"]
     (tmp_path / "copy").mkdir()
-    Vocabulary.read(tmp_path / "vocab.txt").write(tmp_path / "copy")
-    ours = Vocabulary.read(tmp_path / "copy" / "vocab.txt").model_tokenizer()
+    open_vocabulary(tmp_path / "vocab.txt").write(tmp_path / "copy")
+    ours = open_vocabulary(tmp_path / "copy" / "vocab.txt").model_tokenizer()
     assert ours.encode("CAFÉ 北京").ids == expected
 
 
@@ -312,7 +313,7 @@ def test_a_tokenizers_settings_are_obeyed_and_passed_on(tmp_path, setting):
 def test_remembered_words_give_the_tokenizers_own_ids(sentences, lowercase):
     letters = [*"abAΣθ\u03c3ςeé\u0301中.'#"]
     pieces = *SPECIAL_TOKENS.values(), *letters, "ab", *(f"##{letter}" for letter in letters)
-    vocabulary = Vocabulary(pieces, lowercase)
+    vocabulary = wordpiece(pieces, do_lower_case=lowercase)
     expected = [array("i", vocabulary.text_tokenizer().encode(text).ids) for text in sentences]
     cache = words.WordCache(vocabulary)
     assert cache.encode(sentences) == cache.encode(sentences) == expected

@@ -90,14 +90,14 @@ def test_options(refusal, options, phrase):
 @pytest.mark.parametrize(
     ("change", "phrase"),
     [
-        ({"vocab_size": 50}, "outside the model's vocab_size of 50"),
+        ({"vocab_size": 50}, "101 tokens, but the model has a vocab_size of 50"),
         ({"max_position_embeddings": 16}, "more than the model's max_position_embeddings of 16"),
     ],
 )
 def test_shards_that_the_model_cannot_take(refusal, tmp_path, change, phrase):
     (tmp_path / "model.json").write_text(json.dumps(CONFIGS["classic"] | change))
     message = refusal(config_file=tmp_path / "model.json")
-    assert phrase in message and "corpus_training_0.hdf5: row " in message
+    assert phrase in message and ("vocab_size" in change or "training_0.hdf5: row " in message)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from codistill.data.order import Order
 from codistill.data.rows import concatenate
 from codistill.data.shards.hdf5 import BLOCK_ROWS
 from codistill.data.shards.reader import find_shards
-from codistill.data.tokenizer.vocabulary import Vocabulary
+from codistill.data.tokenizer.finding import open_vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +119,7 @@ def test_dealt_parts_cover_the_rows_and_differ_by_less_than_one_row(parts, lengt
 
 
 def test_special_tokens_inferred_from_rows_are_the_vocabularys(assets):
-    vocabulary = Vocabulary.read(assets / "phase1" / "vocab.txt")
+    vocabulary = open_vocabulary(assets / "phase1" / "vocab.txt")
     inferred = Masker.from_rows(samples(assets / "phase1").read(Request(0, 0, 50)), len(vocabulary))
     known = Masker.from_vocabulary(vocabulary, whole_words=False)
     assert (inferred.mask_id, inferred.separators) == (known.mask_id, known.separators)

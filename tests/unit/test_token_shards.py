@@ -13,11 +13,12 @@ from codistill.data.mixture import Mixture
 from codistill.data.rows import concatenate
 from codistill.data.shards.hdf5 import Limits
 from codistill.data.shards.tokens import Header, write_shard
-from codistill.data.tokenizer.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.data.tokenizer.classes import wordpiece
+from codistill.data.tokenizer.vocabulary import SPECIAL_TOKENS
 from codistill.data.windows import TokenSamples, _shuffled
 from codistill.errors import InputError
 
-VOCABULARY = Vocabulary((*SPECIAL_TOKENS.values(), *map(str, range(5, 20_000))), True)
+VOCABULARY = wordpiece((*SPECIAL_TOKENS.values(), *map(str, range(5, 20_000))), do_lower_case=True)
 LIMITS = Limits(len(VOCABULARY), 64, None, VOCABULARY)
 CLS, SEP, MASK = 2, 3, 4
 

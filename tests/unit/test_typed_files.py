@@ -4,7 +4,9 @@ import pytest
 
 from codistill.cli.train import parse_train_config
 from codistill.data.shards.reader import training_vocabulary
-from codistill.data.tokenizer.vocabulary import SPECIAL_TOKENS, Vocabulary
+from codistill.data.tokenizer.classes import wordpiece
+from codistill.data.tokenizer.finding import open_vocabulary
+from codistill.data.tokenizer.vocabulary import SPECIAL_TOKENS
 from codistill.errors import InputError
 from codistill.models.config import read_config
 from codistill.storage import files
@@ -24,15 +26,15 @@ def test_with_a_byte_order_mark_and_any_line_ending(tmp_path, encoding, newline)
         (folder / name).write_bytes((newline.join(lines) + newline * 3).encode(encoding))
     options = parse_train_config(["--input_file=a", "--output_dir=b", f"--recipe={folder / name}"])
     assert read_config(options.init.config_file).hidden_size == 24
-    assert training_vocabulary(options.data) == Vocabulary(TOKENS, lowercase=True)
+    assert training_vocabulary(options.data) == wordpiece(TOKENS, do_lower_case=True)
 
 
 @pytest.mark.parametrize(("encoding", "line"), [("latin-1", 2), ("utf-16", 1), ("utf-16-be", 1)])
-@pytest.mark.parametrize("read", [read_config, Vocabulary.read])
+@pytest.mark.parametrize("read", [read_config, open_vocabulary])
 def test_another_encoding_is_refused(tmp_path, read, encoding, line):
     text = '{\n"note": "é"}' if line == 2 else '{\n"note": "e"}'
-    (path := tmp_path / "a.json").write_bytes(text.encode(encoding))
-    with pytest.raises(InputError, match=f"a.json, line {line}: .*save the file as UTF-8"):
+    (path := tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    with pytest.raises(InputError, match=f"a.txt, line {line}: .*save the file as UTF-8"):
         read(path)
 
 

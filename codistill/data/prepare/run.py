@@ -17,7 +17,7 @@ from codistill.data.shards.tokens import SUFFIX
 from codistill.data.text.documents import Document, find_text_files, read_documents
 from codistill.data.tokenizer.coverage import Unknown, check_coverage, lacks_spaces, needs_accents
 from codistill.data.tokenizer.finding import find_vocabulary, has_vocabulary, open_vocabulary
-from codistill.data.tokenizer.pretrained import PretrainedTokenizer
+from codistill.data.tokenizer.training import train_bpe, train_wordpiece
 from codistill.data.tokenizer.vocabulary import VOCABULARY_FILES, Vocabulary
 from codistill.distributed.host import exit_on_signal
 from codistill.errors import InputError, logger
@@ -195,12 +195,11 @@ def _train_vocabulary(
                 characters.update(text)
             size = max(size, 3 * len(characters))
         size = min(size, max_size, MAX_DEFAULT_VOCAB_SIZE)
-    vocabulary: Vocabulary
     if kind == "bpe":
-        vocabulary = PretrainedTokenizer.train_bpe(texts, size, bool(config.do_lower_case))
+        vocabulary = train_bpe(texts, size, bool(config.do_lower_case))
     else:
         strip = False if config.do_lower_case is None and needs_accents(sample) else None
-        vocabulary = Vocabulary.train(texts, size, config.do_lower_case is not False, strip)
+        vocabulary = train_wordpiece(texts, size, config.do_lower_case is not False, strip)
     if config.vocab_size and len(vocabulary) < size:
         logger.warning(f"the text has only {len(vocabulary)} pieces, not --vocab_size {size}")
     return vocabulary

@@ -1,34 +1,39 @@
-"""Finding the tokenizer in a folder or a file, or under a name on the Hugging Face hub."""
+"""Reading the tokenizer in a folder or a file, so that its ids equal `AutoTokenizer`'s."""
 
+import codecs
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from codistill.data.tokenizer.pretrained import PretrainedTokenizer
-from codistill.data.tokenizer.vocabulary import SETTINGS_FILE, Vocabulary, read_settings
-from codistill.errors import InputError
-from codistill.storage.files import read_json
-from codistill.storage.hub import SLOW_TOKENIZER_FILES, locate
+from tokenizers import AddedToken, Tokenizer, models
+
+from codistill.data.tokenizer import classes
+from codistill.data.tokenizer.classes import BERT, BERT_SETTINGS, CLASS_OF_MODEL, KINDS, Settings
+from codistill.data.tokenizer.vocabulary import (
+    AS_DEFINED,
+    SETTINGS_FILE,
+    SPECIAL_TOKENS,
+    Vocabulary,
+)
+from codistill.errors import InputError, abridged, warn_once
+from codistill.storage.files import read_json, read_text
+from codistill.storage.hub import SLOW_TOKENIZER_FILES, TOKENIZER_FILES, locate
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def has_vocabulary(folder: Path) -> bool:
-    names = "tokenizer.json", "vocab.txt", *SLOW_TOKENIZER_FILES
-    return any((folder / name).is_file() for name in names)
+    return _has(folder, "tokenizer.json", "vocab.txt", *SLOW_TOKENIZER_FILES)
 
 
 def find_vocabulary(folder: Path, lowercase: bool | None = None) -> Vocabulary | None:
     """The tokenizer that transformers would load from `folder`."""
-    if (path := folder / "tokenizer.json").is_file():
-        return PretrainedTokenizer.read(path, lowercase)
-    if any((folder / name).is_file() for name in SLOW_TOKENIZER_FILES):
-        return _converted(folder, lowercase)
-    if not (path := folder / "vocab.txt").is_file():
+    if not has_vocabulary(folder):
         return None
-    plain = Vocabulary.read(path, lowercase)
-    if not (path := folder / "added_tokens.json").is_file():
-        return plain
-    tokenizer, added = plain.model_tokenizer(), read_json(path)
-    tokenizer.add_tokens(sorted(added, key=added.__getitem__))
-    settings = read_settings(folder)
-    return PretrainedTokenizer.of(tokenizer, settings, str(folder), plain.lowercase)
+    files = [folder / name for name in ("config.json", *TOKENIZER_FILES)]
+    contents = hash(tuple(file.is_file() and file.read_bytes() for file in files))
+    return _read_once(folder, lowercase, contents)
 
 
 def open_vocabulary(source: str | Path, lowercase: bool | None = None) -> Vocabulary:
@@ -39,23 +44,182 @@ def open_vocabulary(source: str | Path, lowercase: bool | None = None) -> Vocabu
             return found
         raise InputError(f"{source} holds no tokenizer: expected a tokenizer.json or a vocab.txt")
     if path.suffix.lower() == ".json" and path.is_file():
-        return PretrainedTokenizer.read(path, lowercase)
-    plain = Vocabulary.read(path, lowercase)
+        return _read(path, {}, lowercase)
+    if path.name == "vocab.txt" and path.is_file() and not _has(path.parent, "tokenizer.json"):
+        return _read(path, {}, lowercase)
+    beside = _read_settings(path.parent, lowercase)
+    tokens, settings = _listed(path, {}), {k: beside[k] for k in BERT_SETTINGS if k in beside}
+    if settings.get("do_lower_case") is None:
+        settings["do_lower_case"] = _is_uncased(tokens, path)
+    plain = classes.wordpiece(tokens, **settings)
     whole = find_vocabulary(path.parent, lowercase) if path.name == "vocab.txt" else None
     return whole if whole and len(whole) > len(plain) and whole.extends(plain) else plain
 
 
-def _converted(folder: Path, lowercase: bool | None) -> Vocabulary:
-    """Only transformers knows how to put its older tokenizers' files together."""
+@lru_cache(4)  # A job asks several times, and a large tokenizer takes seconds.
+def _read_once(folder: Path, lowercase: bool | None, contents: int) -> Vocabulary:
+    name = "tokenizer.json" if _has(folder, "tokenizer.json") else "vocab.txt"
+    return _read(folder / name, _optional(folder / "config.json"), lowercase)
+
+
+def _read(path: Path, model: dict[str, Any], lowercase: bool | None) -> Vocabulary:
+    """`model` is the config beside it, which decides the class if the settings do not."""
+    folder, defined = path.parent, path.suffix.lower() == ".json"
+    settings, family = _read_settings(folder, lowercase), str(model.get("model_type", ""))
+    stated = settings.get("tokenizer_class") or model.get("tokenizer_class")
+    name = str(stated or CLASS_OF_MODEL.get(family) or AS_DEFINED)
+    kind = KINDS.get(name.removesuffix("Fast"))
+    if defined and family == "modernbert" and kind:  # transformers trusts no class beside one.
+        name, kind = name if kind is models.Model else AS_DEFINED, models.Model
+    foreign = family and family not in CLASS_OF_MODEL and (defined or not stated)
+    added = _added_tokens(settings, folder)
+    tokens: Sequence[str] = ()
+    if not kind or foreign or (not defined and _has(folder, *SLOW_TOKENIZER_FILES)):
+        tokenizer = _loaded_by_transformers(folder, str(stated or "tokenizer"), settings)
+        name, added = name if stated else AS_DEFINED, []
+    else:
+        if defined:
+            tokenizer = _parsed(path)
+        else:
+            tokens = _listed(path, settings)
+            tokenizer = Tokenizer(models.WordPiece({token: n for n, token in enumerate(tokens)}))
+            if not stated or kind is models.Model:
+                name, kind = BERT, models.WordPiece
+        if not isinstance(tokenizer.model, kind):
+            raise InputError(
+                f"{path} is {type(tokenizer.model).__name__}, but transformers would read it as a "
+                f"{name}, which is {kind.__name__}; set the right tokenizer_class in "
+                f"{folder / SETTINGS_FILE}, which for a tokenizer.json is {AS_DEFINED}"
+            )
+        if kind is models.WordPiece and settings.get("do_lower_case") is None:
+            lowers = getattr(tokenizer.normalizer, "lowercase", False)
+            settings["do_lower_case"] = lowers or _is_uncased(tokenizer.get_vocab(), path)
+            if not settings["do_lower_case"] and (stated or family):
+                raise InputError(
+                    f"{path} is cased, but transformers would lower-case its text; say which is "
+                    f'right with {{"do_lower_case": false}} or true in {folder / SETTINGS_FILE}'
+                )
+        if "added_tokens_decoder" not in settings:
+            added = [*tokenizer.get_added_tokens_decoder().items(), *added]
+        if kind is not models.Model:
+            tokenizer = classes.rebuilt(tokenizer, settings)
+    tokenizer.add_tokens([token for _, token in sorted(dict(added[::-1]).items())])
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_tokens([t for t in _named_tokens(settings) if t.content not in known])
+    if lowercase is not None and hasattr(tokenizer.normalizer, "lowercase"):
+        tokenizer.normalizer.lowercase = lowercase
+    passing = ("_file", "_path", "_map", "_decoder")
+    settings = {key: value for key, value in settings.items() if not key.endswith(passing)}
+    found = Vocabulary.of(tokenizer, settings | {"tokenizer_class": name}, str(path), tokens)
+    if lowercase not in (None, found.lowercase):
+        flag = "--do_lower_case" if lowercase else "--no_do_lower_case"
+        raise InputError(f"{path} decides its own casing; leave {flag} out")
+    return found
+
+
+def _has(folder: Path, *names: str) -> bool:
+    return any((folder / name).is_file() for name in names)
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def _read_settings(folder: Path, lowercase: bool | None) -> Settings:
+    """Older folders name their special and added tokens in files of their own."""
+    settings = _optional(path := folder / SETTINGS_FILE)
+    for key in (*BERT_SETTINGS, "add_prefix_space"):
+        if not isinstance(settings.get(key), bool | None):
+            raise InputError(f"{path}: {key} must be true or false, not {settings[key]!r}")
+    if "added_tokens_decoder" not in settings:
+        settings |= _optional(folder / "special_tokens_map.json")
+    return settings if lowercase is None else settings | {"do_lower_case": lowercase}
+
+
+def _added_tokens(settings: Settings, folder: Path) -> list[tuple[int, AddedToken]]:
+    """By id, those that the files beside a tokenizer add to it."""
+    try:
+        if "added_tokens_decoder" in settings:
+            return [(int(n), _token(each)) for n, each in settings["added_tokens_decoder"].items()]
+        special = {token.content: token for token in _named_tokens(settings)}
+        older = _optional(folder / "added_tokens.json").items()
+        return [(int(n), special.get(text) or AddedToken(text)) for text, n in older]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{folder} does not list its added tokens rightly: {error}") from error
+
+
+def _named_tokens(settings: Settings) -> list[AddedToken]:
+    """The special tokens, in the order in which transformers adds those that are new."""
+    roles = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    roles += [key for key in settings if key.endswith("_token") and key not in roles]
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    named = [*map(settings.get, roles), *(extra.values() if isinstance(extra, dict) else extra)]
+    entries = [{"content": each} if isinstance(each, str) else each for each in named]
+    return [_token(each | {"special": True}) for each in entries if isinstance(each, dict)]
+
+
+def _token(entry: dict[str, Any]) -> AddedToken:
+    return AddedToken(entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry})
+
+
+def _parsed(path: Path) -> Tokenizer:
+    try:
+        return Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise InputError(f"{path} is not a tokenizer.json: {error}") from error
+
+
+def _listed(path: Path, settings: Settings) -> list[str]:
+    """The tokens of a vocab.txt."""
+    tokens = [line.strip(" \t") for line in read_text(path).split("\n")]
+    while tokens and not tokens[-1]:
+        tokens.pop()
+    needed = [usual for role, usual in SPECIAL_TOKENS.items() if not settings.get(role)]
+    if missing := [token for token in needed if token not in tokens]:
+        raise InputError(
+            f"{path} lacks {', '.join(missing)}; expected a WordPiece vocab.txt, a token a line"
+        )
+    if "" in tokens:
+        raise InputError(
+            f"{path}: line {tokens.index('') + 1} is blank, which would shift every later "
+            "token's id; remove it, or put a token there"
+        )
+    if 2 * sum(len(token.split()) > 1 for token in tokens) > len(tokens):
+        raise InputError(f"{path} has counts or scores; expected a WordPiece token alone on a line")
+    return tokens
+
+
+def _is_uncased(tokens: Iterable[str], path: Path) -> bool:
+    """A cased vocabulary has capital letters by themselves, or many words with capitals."""
+    words = [token for token in tokens if token[:1] + token[-1:] not in ("[]", "<>")]
+    capitals = sorted(word for word in words if word != word.lower())
+    if any(len(word) == 1 for word in capitals) or len(capitals) > 0.01 * len(words):
+        return False
+    if capitals:
+        warn_once(
+            f"{path} is taken as uncased, so no text gives its {abridged(capitals)}; if it is "
+            f'cased, write {{"do_lower_case": false}} in a {SETTINGS_FILE} beside it'
+        )
+    return True
+
+
+def _loaded_by_transformers(folder: Path, name: str, settings: Settings) -> Tokenizer:
+    files = abridged(file for file in SLOW_TOKENIZER_FILES if _has(folder, file))
+    fault = f"cannot read the {name} in {folder}" + f", which has {files}" * bool(files)
+    if "auto_map" in settings:
+        raise InputError(f"{fault}: it needs code that comes with the model, which is never run")
     try:
         from transformers import AutoTokenizer
 
-        loaded = AutoTokenizer.from_pretrained(folder)
-        tokenizer = loaded.backend_tokenizer
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        definition = loaded.backend_tokenizer.to_str() if loaded.is_fast else None
     except Exception as error:  # Its errors have no common base.
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{folder} has no tokenizer.json, and transformers cannot make one ({cause}); it "
-            f"needs the 'hf' extra, and a tokenizer_class in {SETTINGS_FILE}"
-        ) from error
-    return PretrainedTokenizer.of(tokenizer, loaded.special_tokens_map, str(folder), lowercase)
+        absent = getattr(error, "name", None) == "transformers"
+        remedy = "install the 'hf' extra" if absent else cause
+        raise InputError(f"{fault}, through transformers: {remedy}") from error
+    # A class that does not find its own files holds only its special tokens.
+    if definition is None or len(loaded) == len(loaded.added_tokens_decoder):
+        raise InputError(f"{fault}: only one that a tokenizer.json can describe is supported")
+    settings.update(loaded.special_tokens_map)
+    return Tokenizer.from_str(definition)

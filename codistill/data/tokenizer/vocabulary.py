@@ -1,20 +1,18 @@
-"""A vocabulary and its tokenizer, in BERT's own form: WordPiece tokens in a `vocab.txt`."""
+"""A tokenizer, with its tokens and their roles: WordPiece, BPE or Unigram."""
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from tokenizers.trainers import WordPieceTrainer
+import regex
+from tokenizers import Tokenizer, models, processors
 
-from codistill.errors import InputError, abridged, warn_once
-from codistill.storage.files import read_json, read_text
+from codistill.errors import InputError
 from codistill.storage.local import write_json, write_text
 
 SETTINGS_FILE = "tokenizer_config.json"
@@ -26,65 +24,58 @@ SPECIAL_TOKENS = {
     "sep_token": "[SEP]",
     "mask_token": "[MASK]",
 }
+AS_DEFINED = "PreTrainedTokenizerFast"
+"""The class with which transformers takes a tokenizer.json as it is."""
+_LIKE_ROBERTA = ("Roberta", "XLMRoberta", "Camembert")
+_USUAL_SPELLINGS = {
+    "pad_token": "<pad>",
+    "unk_token": "<unk>",
+    "cls_token": "<s>",
+    "sep_token": "</s>",
+    "mask_token": "<mask>",
+}
+# A part of a character decodes as U+FFFD. Scripts without spaces show no words to keep whole.
+_IN_WORD = regex.compile(
+    r"(?V1)[[\w\ufffd]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]"
+)
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    tokens: tuple[str, ...]
+    tokens: tuple[str, ...] = field(repr=False)
     lowercase: bool
     """Whether text is lower-cased before it is split."""
-    strip_accents: bool | None = None
-    """None strips them when lower-casing."""
-    split_chinese: bool = True
+    definition: str = field(repr=False)
+    """What `tokenizer.json` holds, without any padding, truncation or dropout."""
+    settings: dict[str, Any] = field(hash=False)
+    """What `tokenizer_config.json` holds, with every special token named."""
 
     @classmethod
-    def read(cls, path: Path, lowercase: bool | None = None) -> Self:
-        """Read a `vocab.txt`. Its casing comes from the settings beside it, or from its tokens."""
-        tokens = [line.strip(" \t") for line in read_text(path).split("\n")]
-        while tokens and not tokens[-1]:
-            tokens.pop()
-        if missing := [token for token in SPECIAL_TOKENS.values() if token not in tokens]:
-            raise InputError(
-                f"{path} lacks {', '.join(missing)}; expected a WordPiece vocab.txt, a token a line"
-            )
-        if "" in tokens:
-            raise InputError(
-                f"{path}: line {tokens.index('') + 1} is blank, which would shift every later "
-                "token's id; remove it, or put a token there"
-            )
-        settings = read_settings(path.parent)
-        if lowercase is None:
-            lowercase = settings.get("do_lower_case")
-        if lowercase is None:
-            lowercase = _is_uncased(tokens, path)
-        chinese = settings.get("tokenize_chinese_chars") is not False
-        return cls(tuple(tokens), lowercase, settings.get("strip_accents"), chinese)
-
-    @classmethod
-    def train(
-        cls,
-        sentences: Callable[[], Iterable[str]],
-        size: int,
-        lowercase: bool,
-        strip_accents: bool | None = None,
+    def of(
+        cls, tokenizer: Tokenizer, settings: dict[str, Any], origin: str, listed: Sequence[str] = ()
     ) -> Self:
-        """Learn at most `size` pieces. The same sentences always give the same vocabulary."""
-        tokenizer = _pipeline(
-            models.WordPiece(unk_token="[UNK]"), lowercase, strip_accents=strip_accents
-        )
-        alphabet, continuations = _alphabet(sentences(), tokenizer, size * 2 // 3)
-        # The trainer breaks ties by id, and numbers the one-letter pieces in hash order.
-        # Listing them as special tokens numbers them here instead.
-        trainer = WordPieceTrainer(
-            vocab_size=size,
-            special_tokens=[*SPECIAL_TOKENS.values(), *alphabet, *continuations],
-            initial_alphabet=alphabet,
-            limit_alphabet=len(alphabet),
-            show_progress=False,
-        )
-        tokenizer.train_from_iterator(sentences(), trainer)
-        ids = tokenizer.get_vocab()
-        return cls(tuple(sorted(ids, key=ids.__getitem__)), lowercase, strip_accents)
+        """A vocab.txt may have `listed` a token twice, which `tokenizer` does not remember."""
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        if isinstance(tokenizer.model, models.BPE):
+            tokenizer.model.dropout = None
+        ids, special = tokenizer.get_vocab(), _special_tokens(tokenizer, settings, origin)
+        added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        tokenizer.add_special_tokens([token for token in special.values() if token not in added])
+        if not tokenizer.num_special_tokens_to_add(False):
+            frame = [(special[role], ids[special[role]]) for role in ("sep_token", "cls_token")]
+            if settings.get("tokenizer_class", "").startswith(_LIKE_ROBERTA):
+                spaced = bool(settings.get("add_prefix_space"))
+                tokenizer.post_processor = processors.RobertaProcessing(*frame, True, spaced)
+            else:
+                tokenizer.post_processor = processors.BertProcessing(*frame)
+        tokens = [*listed, *[""] * (max(ids.values()) + 1 - len(listed))]
+        for token in sorted(ids):  # Two may share an id, and their order varies from run to run.
+            tokens[ids[token]] = token
+        normalizer = tokenizer.normalizer
+        lowers = bool(normalizer and normalizer.normalize_str("A").strip(" ▁") == "a")
+        settings = {"tokenizer_class": AS_DEFINED} | settings | special
+        return cls(tuple(tokens), lowers, tokenizer.to_str(), settings)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -95,21 +86,29 @@ class Vocabulary:
 
     @property
     def special_tokens(self) -> dict[str, str]:
-        return SPECIAL_TOKENS
+        return {role: self.settings[role] for role in SPECIAL_TOKENS if self.settings.get(role)}
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
         """By role: "pad", "cls", "sep", "mask" and, if there is one, "unk"."""
         return {role.removesuffix("_token"): self.ids[t] for role, t in self.special_tokens.items()}
 
-    @property
+    @cached_property
     def reserved_ids(self) -> list[int]:
         """The tokens that never stand in for a masked one."""
-        return sorted(self.special_ids.values())
+        added = self._tokenizer.get_added_tokens_decoder()
+        return sorted({*self.special_ids.values(), *(n for n in added if added[n].special)})
 
     @property
     def is_wordpiece(self) -> bool:
-        return True
+        return isinstance(self._tokenizer.model, models.WordPiece)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is BERT's own with no words added, so that a vocab.txt says all of it."""
+        added = self._tokenizer.get_added_tokens_decoder().keys()
+        is_bert = self.settings["tokenizer_class"] == "BertTokenizer" and self.is_wordpiece
+        return is_bert and added <= set(self.special_ids.values()) and all(self.tokens)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -149,56 +148,52 @@ class Vocabulary:
 
     def word_parts(self) -> tuple[np.ndarray, np.ndarray]:
         """For each token: whether it may continue a word, and whether another may continue it."""
-        return np.char.startswith(self.tokens, "##"), np.ones(len(self), bool)
+        tokenizer = self.model_tokenizer()
+        if isinstance(tokenizer.model, models.WordPiece):
+            prefix = tokenizer.model.continuing_subword_prefix
+            return np.char.startswith(self.tokens, prefix), np.ones(len(self), bool)
+        # Decoded alone, a token may lose the space before it.
+        first = self.special_ids["mask"]
+        pairs = [[first, number] for number in range(len(self))]
+        skip = len(self.decode([first]))
+        texts = [text[skip:] for text in tokenizer.decode_batch(pairs, skip_special_tokens=False)]
+        continues = [bool(_IN_WORD.match(text[:1])) for text in texts]
+        open_ended = [text == " " or bool(_IN_WORD.match(text[-1:])) for text in texts]
+        return np.array(continues), np.array(open_ended)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return " ".join(self.tokens[number] for number in ids).replace(" ##", "")
-
-    def export(self, folder: Path, max_length: int, token_types: bool) -> None:
-        """Write what `AutoTokenizer` loads, for a model that takes token types or does not."""
-        write_text(folder / "tokenizer.json", self.model_tokenizer().to_str(pretty=True))
-        self.write(
-            folder,
-            tokenizer_class="BertTokenizer" if token_types else "PreTrainedTokenizerFast",
-            model_input_names=["input_ids", *["token_type_ids"] * token_types, "attention_mask"],
-            model_max_length=max_length,
-            **SPECIAL_TOKENS,
-        )
+        return self.model_tokenizer().decode(ids, skip_special_tokens=False)
 
     def text_tokenizer(self) -> Tokenizer:
         """For raw text: it adds no special tokens, and reads "[MASK]" as ordinary characters."""
-        model = models.WordPiece(self.ids, unk_token="[UNK]")
-        unusual = {"strip_accents": self.strip_accents, "handle_chinese_chars": self.split_chinese}
-        return _pipeline(model, self.lowercase, **unusual)
+        values = json.loads(self.definition) | {"post_processor": None}
+        for token in values["added_tokens"]:  # All but the five special tokens keep their ids.
+            token["special"] = token["id"] in self.special_ids.values()
+        tokenizer = Tokenizer.from_str(json.dumps(values))
+        tokenizer.encode_special_tokens = True
+        return tokenizer
 
     def model_tokenizer(self) -> Tokenizer:
         """For prompts: it knows the special tokens, and adds [CLS] and [SEP]."""
-        tokenizer = self.text_tokenizer()
-        tokenizer.add_special_tokens(list(SPECIAL_TOKENS.values()))
-        tokenizer.post_processor = processors.BertProcessing(
-            ("[SEP]", self.ids["[SEP]"]), ("[CLS]", self.ids["[CLS]"])
-        )
-        tokenizer.decoder = decoders.WordPiece()
-        return tokenizer
+        self._tokenizer.encode_special_tokens = bool(self.settings.get("split_special_tokens"))
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_str(self.definition)
+
+    def export(self, folder: Path, max_length: int, token_types: bool) -> None:
+        """Write what `AutoTokenizer` loads, for a model that takes token types or does not."""
+        inputs = ["input_ids", *["token_type_ids"] * token_types, "attention_mask"]
+        kind = {"tokenizer_class": AS_DEFINED} if self.is_plain and not token_types else {}
+        self.write(folder, model_input_names=inputs, model_max_length=max_length, **kind)
 
     def write(self, folder: Path, **settings: object) -> None:
-        """Write `vocab.txt`, and its casing with any other `settings` beside it."""
-        if self.strip_accents is not None:
-            settings["strip_accents"] = self.strip_accents
-        if not self.split_chinese:
-            settings["tokenize_chinese_chars"] = False
-        usual = {"do_lower_case": self.lowercase, "tokenizer_class": "BertTokenizer"}
-        write_json(folder / SETTINGS_FILE, usual | settings)
-        write_text(folder / "vocab.txt", "".join(f"{token}\n" for token in self.tokens))
-
-
-def read_settings(folder: Path) -> dict[str, Any]:
-    path = folder / SETTINGS_FILE
-    settings = read_json(path) if path.exists() else {}
-    for key in ("do_lower_case", "strip_accents", "tokenize_chinese_chars"):
-        if not isinstance(settings.get(key), bool | None):
-            raise InputError(f"{path}: {key} must be true or false, not {settings[key]!r}")
-    return settings
+        write_json(folder / SETTINGS_FILE, self.settings | settings)
+        if settings or not self.is_plain:
+            write_text(folder / "tokenizer.json", self.definition)
+        if self.is_wordpiece and all(self.tokens):
+            write_text(folder / "vocab.txt", "".join(f"{token}\n" for token in self.tokens))
 
 
 def check_same_vocabulary(
@@ -225,45 +220,27 @@ def check_given_vocabulary(
         )
 
 
-def _is_uncased(tokens: Sequence[str], path: Path) -> bool:
-    """A cased vocabulary has capital letters by themselves, or many words with capitals."""
-    words = [token for token in tokens if token[0] + token[-1] not in ("[]", "<>")]
-    capitals = [word for word in words if word != word.lower()]
-    if any(len(word) == 1 for word in capitals) or len(capitals) > 0.01 * len(words):
-        return False
-    if capitals:
-        warn_once(
-            f"{path} is taken as uncased, so no text gives its {abridged(capitals)}; if it is "
-            f'cased, write {{"do_lower_case": false}} in a {SETTINGS_FILE} beside it'
+def _special_tokens(tokenizer: Tokenizer, settings: dict[str, Any], origin: str) -> dict[str, str]:
+    """By role. What the tokenizer puts around a text wins, then its settings, then custom."""
+    frame = tokenizer.encode("").tokens
+    if len(frame) not in (0, 2):
+        raise InputError(
+            f"{origin} puts {' '.join(frame)} around a text; expected one token before it and "
+            "one after it, such as [CLS] and [SEP]"
         )
-    return True
-
-
-def _pipeline(model: models.Model, lowercase: bool, **unusual: Any) -> Tokenizer:
-    tokenizer = Tokenizer(model)
-    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, **unusual)
-    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    return tokenizer
-
-
-def _alphabet(
-    sentences: Iterable[str], tokenizer: Tokenizer, budget: int
-) -> tuple[list[str], list[str]]:
-    """The commonest characters and their `##` forms, up to `budget` pieces in all."""
-    raw: Counter[str] = Counter()
-    for sentence in sentences:
-        raw.update(sentence)
-    normalize = tokenizer.normalizer.normalize_str
-    counts: Counter[str] = Counter()
-    for character, count in raw.items():
-        for normal in "".join(normalize(character).split()):
-            counts[normal] += count
-    alphabet: list[str] = []
-    continuations: list[str] = []
-    for character in sorted(counts, key=lambda character: (-counts[character], character)):
-        if len(alphabet) + len(continuations) + 2 > budget:
-            break
-        alphabet.append(character)
-        if len(tokenizer.pre_tokenizer.pre_tokenize_str(normalize(f"a{character}"))) == 1:
-            continuations.append(f"##{character}")
-    return sorted(alphabet), sorted(continuations)
+    known: dict[str, Any] = dict(zip(("cls_token", "sep_token"), frame, strict=False))
+    known["unk_token"] = getattr(tokenizer.model, "unk_token", None)
+    found = {}
+    for role, other in zip(SPECIAL_TOKENS, ("", "", "bos_token", "eos_token", ""), strict=True):
+        stated = (settings.get(key) for key in (role, other))
+        named = (each["content"] if isinstance(each, dict) else each for each in stated)
+        for token in (known.get(role), *named, SPECIAL_TOKENS[role], _USUAL_SPELLINGS[role]):
+            if isinstance(token, str) and tokenizer.token_to_id(token) is not None:
+                found[role] = token
+                break
+    if missing := [role for role in SPECIAL_TOKENS if role not in {*found, "unk_token"}]:
+        raise InputError(
+            f"{origin} has no {', '.join(missing)}, which a masked LM needs; add each to the "
+            f"tokenizer, and name it in {SETTINGS_FILE}"
+        )
+    return found

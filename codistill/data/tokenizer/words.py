@@ -17,7 +17,7 @@ class WordCache:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = vocabulary.text_tokenizer()
-        self._by_word = type(vocabulary) is Vocabulary
+        self._by_word = vocabulary.is_plain
         self._space = "" if vocabulary.is_wordpiece else " "  # A sentence follows another.
         self._ids: dict[str, bytes] = {}
         self._characters = 0
