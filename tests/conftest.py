@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 ROW_INDEXES = tempfile.TemporaryDirectory()
 os.environ.setdefault("CODISTILL_CACHE", ROW_INDEXES.name)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # No test may look for real credentials.
+os.environ["NO_GCE_CHECK"] = "true"
 
 WORDS = [a + b + c for a in "bdklmst" for b in "aeiou" for c in ("n", "r", "la", "mble")]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

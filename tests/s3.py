@@ -1,4 +1,4 @@
-"""A real S3 server on loopback, for tests and benchmarks: SeaweedFS, with one bucket."""
+"""Real S3 servers on loopback, for tests and benchmarks: SeaweedFS or MinIO, with one bucket."""
 
 import json
 import os
@@ -13,7 +13,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-WEED = shutil.which("weed") or shutil.which("weed", path=Path(sys.executable).parent)
+PROGRAMS = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+WEED, MINIO = shutil.which("weed", path=PROGRAMS), shutil.which("minio", path=PROGRAMS)
 SERVICES = ("master", "volume", "filer", "s3")
 GRPC = 10_000
 """Each service also listens this far above its port."""
@@ -110,6 +111,15 @@ class S3Server:
 
     def start(self):
         """Return once it takes writes. After `stop`, it has the same port and the same data."""
+        command, variables = self._command()
+        env = {"HOME": str(self.folder), "TMPDIR": str(self.folder)} | variables
+        with (self.folder / "log").open("a") as log:
+            self.process = subprocess.Popen(
+                command, cwd=self.folder, env=env, stdout=log, stderr=log
+            )
+        self._await_writes()
+
+    def _command(self):
         keys = {"accessKey": self.key, "secretKey": self.secret}
         identity = {"name": "tests", "credentials": [keys], "actions": ["Admin"]}
         (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -129,15 +139,7 @@ class S3Server:
             "volume.max": 64,
             "volume.minFreeSpace": "100MiB",
         }
-        with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen(
-                [WEED, "server", *(f"-{name}={value}" for name, value in settings.items())],
-                cwd=self.folder,
-                env={"HOME": str(self.folder), "TMPDIR": str(self.folder)},
-                stdout=log,
-                stderr=log,
-            )
-        self._await_writes()
+        return [WEED, "server", *(f"-{name}={value}" for name, value in settings.items())], {}
 
     def stop(self):
         """End it at once, as an outage would."""
@@ -163,7 +165,7 @@ class S3Server:
             except (BotoCoreError, ClientError):
                 time.sleep(0.2)
         self.stop()
-        raise RuntimeError(f"SeaweedFS did not start:\n{(self.folder / 'log').read_text()[-3000:]}")
+        raise RuntimeError(f"it did not start:\n{(self.folder / 'log').read_text()[-3000:]}")
 
     def __enter__(self):
         self.start()
@@ -172,3 +174,12 @@ class S3Server:
     def __exit__(self, *error):
         self.stop()
         self.scratch.cleanup()
+
+
+class MinIO(S3Server):
+    """It restarts at once, with whatever `key` and `secret` are by then."""
+
+    def _command(self):
+        variables = {"MINIO_ROOT_USER": self.key, "MINIO_ROOT_PASSWORD": self.secret}
+        variables |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
+        return [MINIO, "server", f"--address=127.0.0.1:{self.port}", "data"], variables

@@ -101,7 +101,7 @@ class Mirror:
         """Upload those of a snapshot's files that are here, after the metrics that lead to it."""
         found = stamps(self.folder).items()
         grown = {name: stamp for name, stamp in found if self.sent.get(name) != stamp}
-        self.claim.write({name: self.folder / name for name in grown})
+        self.claim.write({name: (self.folder / name).read_bytes() for name in grown})
         self.sent.update(grown)
         for name in (f"{snapshot_name(step)}/{name}" for name in names):
             if (self.folder / name).exists():
@@ -173,7 +173,7 @@ class LeadingMirror(Mirror):
                     if not failing:
                         logger.warning(
                             f"warning: cannot upload ({explain(error)}); snapshots wait in "
-                            f"{self.folder} until the store is back"
+                            f"{self.folder} until they can be sent"
                         )
                     failing = True
                     time.sleep(_RETRY_SECONDS)

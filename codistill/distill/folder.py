@@ -20,7 +20,8 @@ from codistill.distill.config import DistillConfig
 from codistill.distill.exchange import Exchange, Heads
 from codistill.distill.peers import Peers
 from codistill.errors import InputError, logger
-from codistill.storage.urls import location, open_url
+from codistill.storage.clients import open_url
+from codistill.storage.urls import location
 
 _FORMATS: tuple[WeightFormat, ...] = typing.get_args(WeightFormat)
 _LOOKS_PER_SWAP = 10

@@ -148,7 +148,7 @@ class MirroredOutput(Output):
             )
 
     def _previous_job(self) -> str | None:
-        if "" in list_files(self.run.url, depth=1):  # This also fails if there is no such bucket.
+        if "" in list_files(self.run.url, deep=False):
             raise InputError(f"--output_dir {self.run.url} is a file; name a folder")
         return self.run.job()
 

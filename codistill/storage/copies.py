@@ -23,14 +23,14 @@ def working_folder(url: URL) -> Path:
 
 
 def download(
-    url: URL, patterns: Sequence[str], into: Path | None = None, depth: int | None = None
+    url: URL, patterns: Sequence[str], into: Path | None = None, deep: bool = True
 ) -> Path:
     """Bring the copy of `url` up to date in the files that match, and return it.
 
     `fetch` gets any of the others later. If `url` is a file, the result is that file's path.
     """
-    files = whole_listing(url, depth)
-    folder = into or cache_folder() / "downloads" / (folder_name(url) + f".{depth}" * bool(depth))
+    files = whole_listing(url, deep)
+    folder = into or cache_folder() / "downloads" / (folder_name(url) + ("" if deep else ".1"))
     if single := files.get("") if len(files) == 1 else None:
         url, files = url.parent, {url.name: single}
     versions = {name: file.version for name, file in files.items() if name}
@@ -44,8 +44,8 @@ def download(
     return folder / single.url.name if single else folder
 
 
-def local_copy(place: Location, patterns: Sequence[str], depth: int | None = None) -> Path:
-    return place if isinstance(place, Path) else download(place, patterns, depth=depth)
+def local_copy(place: Location, patterns: Sequence[str], deep: bool = True) -> Path:
+    return place if isinstance(place, Path) else download(place, patterns, deep=deep)
 
 
 def fetch(folder: Path, names: Iterable[str]) -> None:

@@ -72,9 +72,9 @@ def check_whole(folder: Path) -> None:
         raise _unfinished(folder, "written")
 
 
-def whole_listing(url: URL, depth: int | None = None) -> dict[str, RemoteFile]:
+def whole_listing(url: URL, deep: bool = True) -> dict[str, RemoteFile]:
     """As `list_files`, but it refuses a folder whose upload has not finished."""
-    if STAGING in (files := list_files(url, depth)):
+    if STAGING in (files := list_files(url, deep)):
         raise _unfinished(url, "uploaded")
     return files
 
@@ -142,17 +142,12 @@ def _publish(claim: Claim, scratch: Path, shared: bool) -> None:
 
 def _left(store: Store, listed: dict[str, str]) -> list[str]:
     """Those of a manifest's files that are there, and are as it describes them."""
-    if not listed:
-        return []
-    if isinstance(store.root, URL):
-        versions = {name: file.version for name, file in list_files(store.root).items()}
-    else:
-        inside = (name for name in listed if not {"/", ".."} & set(Path(name).parts))
-        versions = {name: "" for name in inside if (store.root / name).is_file()}
     return [
         name
         for name, proof in listed.items()
-        if name in versions and (proof == versions[name] or proof == store.sha256(name))
+        if not {"/", ".."} & set(Path(name).parts)
+        and (version := store.version(name))
+        and (proof == version or proof == store.sha256(name))
     ]
 
 

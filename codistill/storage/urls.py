@@ -1,22 +1,14 @@
 """Places in an object store, or in anything else that fsspec can reach."""
 
-import errno
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from codistill.errors import InputError
 
 _SCHEME = re.compile(r"(\w+::)*[A-Za-z][A-Za-z0-9+.-]+:/")
 # A password, a token in place of a user's name, or the query of a signed link.
 _CREDENTIALS = re.compile(r":/+[^/]*:.*@|\b(https?|s3a?|gc?s):/+[^/]*@|\?.*=")
-_USER_OR_QUERY = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]*=[^\s'\"]*")
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_OPENED: dict[int, Any] = {}
-"""A forked child that let these go would close the connections of its parent."""
 
 
 def is_url(path: object) -> bool:
@@ -66,48 +58,3 @@ def location(text: str) -> Location:
         return Path(text).expanduser()
     except RuntimeError:
         raise InputError(f"{text} starts with the home of an unknown user") from None
-
-
-def open_url(url: Location) -> tuple[Any, str]:
-    """The fsspec file system that holds `url`, and its path there. This sends no request.
-
-    Call it wherever a file system is needed, and do not keep the result. fsspec keeps one for each
-    process, whereas one that was inherited through a fork no longer works.
-    """
-    import fsspec
-
-    if isinstance(url, Path):  # fsspec would take a name with :: in it for a chain of URLs.
-        return fsspec.filesystem("file"), str(url.absolute())
-    scheme = str(url).partition("://")[0].rpartition("::")[2]
-    if scheme not in fsspec.available_protocols():
-        raise InputError(f"{url} has an unknown scheme; use s3://, gs:// or another of fsspec's")
-    try:
-        system, path = fsspec.url_to_fs(str(url))
-    except (ImportError, ValueError) as error:
-        if isinstance(error, ImportError) and scheme in _EXTRAS:
-            raise InputError(f"{url} needs the '{_EXTRAS[scheme]}' extra; install it") from None
-        raise InputError(f"cannot open {url}: {error}") from None
-    system.dircache.use_listings_cache = False  # It would hide what other machines have written.
-    return _OPENED.setdefault(id(system), system), path
-
-
-@contextmanager
-def reaching(url: Location) -> Iterator[tuple[Any, str]]:
-    """Yield `open_url(url)`, and turn any failure into an `OSError` that names the URL.
-
-    Each store's client has its own kinds of error. Those for a missing file and for refused
-    access stay a `FileNotFoundError` and a `PermissionError`.
-    """
-    try:
-        yield open_url(url)
-    except InputError:
-        raise
-    except FileNotFoundError as error:
-        raise OSError(errno.ENOENT, "No such file or bucket", str(url)) from error
-    except Exception as error:
-        if isinstance(url, Path) and isinstance(error, OSError):
-            raise OSError(error.errno, error.strerror or str(error), str(url)) from error
-        code = errno.EACCES if isinstance(error, PermissionError) else errno.EIO
-        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
-        cause = _USER_OR_QUERY.sub("", cause)  # It may quote an endpoint, or a signed request.
-        raise OSError(code, cause or type(error).__name__, str(url)) from error

@@ -107,13 +107,14 @@ def pauses(step, gate, rank):
     os.environ["AWS_MAX_ATTEMPTS"] = "1"
 
 
-def hangs_uploading(ending, gate, rank):
-    """Hold the first upload of a file with this ending until `gate` has been removed."""
+def hangs_uploading(words, gate, rank):
+    """Hold the first upload with `words` in its name or its bytes, until `gate` is removed."""
     usual = Store.write
 
     def write(self, name, content):
-        if str(content).endswith(ending):
-            Store.write, content = usual, content.read_bytes()
+        if words in str(content):
+            Store.write = usual
+            content = content.read_bytes() if isinstance(content, Path) else content
             gate.touch()
             until(lambda: not gate.exists())
         usual(self, name, content)
@@ -245,11 +246,11 @@ def test_a_later_job_takes_the_run_over(s3, train, url, expected, tmp_path):
     assert_same_run(s3.download(url, tmp_path / "copy"), expected)
 
 
-@pytest.mark.parametrize("ending", ["team.0.model.safetensors", "snapshot.json", ".jsonl"])
+@pytest.mark.parametrize("words", ["team.0.model.safetensors", "snapshot.json", '"mlm_loss"'])
 @pytest.mark.slow
-def test_an_upload_that_outlasts_the_next_job_changes_nothing(s3, train, url, tmp_path, ending):
+def test_an_upload_that_outlasts_the_next_job_changes_nothing(s3, train, url, tmp_path, words):
     gate, options = tmp_path / "gate", {"max_steps": 2, "allow_changes": "all"}
-    first = train(hook=partial(hangs_uploading, ending, gate), **options)
+    first = train(hook=partial(hangs_uploading, words, gate), **options)
     until(gate.exists)
     train(machine="second", seed=7, **options).succeeds()
     before = s3.names(url)

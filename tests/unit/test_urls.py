@@ -7,7 +7,8 @@ import pytest
 from codistill.errors import InputError
 from codistill.options.fields import option, values
 from codistill.options.flags import as_flags, parse
-from codistill.storage.urls import URL, Location, open_url
+from codistill.storage.clients import open_url
+from codistill.storage.urls import URL, Location
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,15 +42,19 @@ def _local_files(source: str) -> list[Found] | None:
     for path in map(Path, paths):
         check_whole(path if path.is_dir() else path.parent)
         if path.is_dir():
+            walk = os.walk(path, onerror=_unlisted)
             names = (
-                os.path.join(folder, name)[len(os.path.join(path, "")) :]
-                for folder, _, files in os.walk(path)
-                for name in files
+                os.path.relpath(f"{at}/{name}", path) for at, _, files in walk for name in files
             )
             found += [Found(path / name, PurePosixPath(name), False) for name in sorted(names)]
         else:
             found.append(Found(path, PurePosixPath(path.relative_to(_fixed_folder(source))), True))
     return found if paths else None
+
+
+def _unlisted(error: OSError) -> None:
+    if not error.filename.endswith("lost+found"):  # The root of a disk has one, which is closed.
+        raise error
 
 
 def _stored_files(url: URL) -> Iterator[Found]:
@@ -96,7 +100,7 @@ def tokenizer_folders(source: str, files: Sequence[File]) -> dict[Location, Path
 
     @cache
     def nearest(place: Location) -> tuple[Location, Path] | None:
-        folder = local_copy(place, ("config.json", *TOKENIZER_FILES), depth=1)
+        folder = local_copy(place, ("config.json", *TOKENIZER_FILES), deep=False)
         if has_vocabulary(folder):
             return place, folder
         return nearest(place.parent) if place not in (root, root.parent, place.parent) else None

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,13 +24,14 @@ from codistill.options.fields import number
 from codistill.storage.cache import cache_folder
 from codistill.storage.local import atomic, in_turn, remove_scratch
 from codistill.storage.store import RemoteFile
-from codistill.storage.urls import URL, is_url, reaching
+from codistill.storage.urls import URL, is_url
 
 CHUNK_BYTES = 1 << 20
 _PAGE_BYTES = 1 << 16
-_REQUESTS_AT_ONCE = 10  # botocore keeps this many connections.
-_RETRY_SECONDS, _PATIENCE_SECONDS = 2, 3600
-_CHECK_SECONDS = 60
+_REQUESTS_AT_ONCE = 10
+_RETRY_SECONDS = 2
+_PATIENCE_SECONDS = {errno.EIO: 3600, errno.EACCES: 30}
+"""For a store that is down, and for credentials that may be in the middle of their renewal."""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -176,28 +177,13 @@ class ChunkCache:
 
 
 def _request(wanted: Range) -> bytes:
-    file = wanted.file
-    try:
-        with reaching(file.url) as (system, path):
-            data = system.cat_file(path, start=wanted.start, end=wanted.stop)
-    except OSError:
-        if file.is_current():
-            raise
-        data = b""  # It has shrunk, so that the range is outside it.
-    # What is kept must be checked every time. To check every small read would double their cost.
-    when = time.monotonic() if file.cached else time.monotonic() // _CHECK_SECONDS
-    if len(data) != wanted.stop - wanted.start or not _is_current(file, when):
-        raise changed_error(file)
+    if (data := wanted.file.read(wanted.start, wanted.stop)) is None:
+        raise changed_error(wanted.file)
     return data
 
 
-@lru_cache(maxsize=1 << 16)
-def _is_current(file: RemoteShard, when: float) -> bool:
-    return file.is_current()
-
-
 def _in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    deadline, warned = time.monotonic() + _PATIENCE_SECONDS, False
+    start, warned = time.monotonic(), False
     while True:
         try:
             return list(_threads(os.getpid()).map(work, items))
@@ -208,10 +194,10 @@ def _in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[
                     "--cache_dir, or lower --shard_cache_gb"
                 ) from error
             fault = f"cannot read {error.filename}: {error.strerror}"
-            if error.errno != errno.EIO or time.monotonic() > deadline:
+            if time.monotonic() - start >= _PATIENCE_SECONDS.get(error.errno or 0, 0):
                 raise InputError(fault) from error
             if not warned:
-                logger.warning(f"{fault}; waiting for the store")
+                logger.warning(f"{fault}; trying again")
             warned = True
             time.sleep(_RETRY_SECONDS)
 
