@@ -7,6 +7,7 @@ internals is a reason to change them.
 
 import json
 import os
+import shutil
 import signal
 import tarfile
 from pathlib import Path
@@ -127,6 +128,19 @@ def test_a_killed_run_resumes_and_ends_as_the_release_did(release, name, stored)
     assert_ends_as_the_release_did(run)
     # A run that began again would have the same losses, but other timings.
     assert rows(run, key="step")[: len(kept)] == kept
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [ROOT / "tests/releases/782ff83"], ids=["782ff83"])
+def test_a_run_that_pulls_goes_on_alike_when_it_is_sharded(release, stored):
+    """No new run may have `--swap_pull`, so only a stored one can show this."""
+    command = COMMANDS[release]["runs"]["pull-in-flight"]["command"]
+    shutil.copytree("runs/pull-in-flight", "sharded")
+    start(command, ranks=4).succeeds()
+    start(f"{command} --fsdp --output_dir sharded", ranks=4).succeeds()
+    part = "team.1.model.safetensors"
+    ours, whole = (load_file(newest(each) / part) for each in ("sharded", "runs/pull-in-flight"))
+    torch.testing.assert_close(ours, whole, rtol=0, atol=1e-4)
 
 
 @every_release
