@@ -15,7 +15,6 @@ from codistill.errors import InputError, abridged, logger, no_effect
 from codistill.finetuning.config import FinetuneConfig, TaskConfig
 from codistill.options.fields import SEED_LIMITS, changed, option
 from codistill.options.flags import parse
-from codistill.storage.files import content_suffix
 from codistill.storage.local import write_json, write_text
 from codistill.storage.outputs import output_folder
 
@@ -37,10 +36,10 @@ def run(argv: Sequence[str]) -> None:
     from codistill.finetuning.tasks import read_task
 
     task, progress = read_task(config.task), Progress("fine-tuning")
-    progress.note(task.describe())
-    if config.task.label_names and task.kind == "regression":
-        no_effect("label_names", "the labels are scores")
-    if {content_suffix(each.path) for each in (task.train, task.eval)} <= {".parquet", ".arrow"}:
+    for split in (task.train, task.eval):
+        progress.note(f"{split.path} is read as {split.about}")
+    progress.note(task.describe(most_labels=100))
+    if {task.train.about, task.eval.about} <= {"Parquet", "Arrow"}:
         for flag in sorted(changed(config.task).keys() & {"encoding", "encoding_errors"}):
             no_effect(flag, "Parquet and Arrow files are always UTF-8")
     with exit_on_signal(), output_folder(config.output_dir) as scratch:

@@ -99,7 +99,8 @@ def score(
                     continue
                 done.add((model, name, key))
                 title = f"[{number}/{len(seeds) * len(models)}] {model}, seed {seed}, {name}"
-                if not (trial := _stored(path := folder / _TRIALS / f"{key}.json")):
+                trial = _stored(path := folder / _TRIALS / f"{key}.json")
+                if not trial or not (trial.failure or task.metric in trial.metrics):
                     trial = _run(finetuner, task, seed, Progress(title, verbose=False))
                     write_json(path, {"format": FORMAT_VERSION, **dataclasses.asdict(trial)})
                     result = trial.failure or f"{trial.metrics[task.metric]:.1%} {task.metric}"

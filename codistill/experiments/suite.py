@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from codistill.data.text.columns import ColumnError
+from codistill.data.text.documents import walk
 from codistill.data.text.records import TABLE_SUFFIXES
 from codistill.errors import InputError, abridged, did_you_mean, logger
 from codistill.experiments.minimal_pairs import MinimalPairs, read_pairs
 from codistill.finetuning.config import QUICK_TASKS, SuiteConfig, TaskConfig
 from codistill.finetuning.tasks import Task, read_task
-from codistill.options.fields import build, fields, from_text
+from codistill.options.fields import build, fields, from_text, value_type
 from codistill.storage.files import content_suffix, parse_text, read_text
 
 Suite = dict[str, Task | MinimalPairs]
@@ -54,7 +55,7 @@ def _shown(path: Path) -> bool:
 
 
 def _read(folder: Path, most_pairs: int | None) -> Task | MinimalPairs:
-    inside = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    inside = (path for path in walk(folder, set(folder.resolve().parents)) if path.is_file())
     files = [path for path in inside if all(map(_shown, map(Path, path.relative_to(folder).parts)))]
     given = _settings(folder / SETTINGS_FILE) if folder / SETTINGS_FILE in files else {}
     if not given and (tables := [path for path in files if content_suffix(path) in TABLE_SUFFIXES]):
@@ -112,7 +113,9 @@ def _settings(path: Path) -> dict[str, Any]:
         try:
             if not (several or len(items) == 1):
                 raise InputError("takes one value")
-            parsed = tuple(from_text(known[key], str(item)) for item in items)
+            if (value_type(known[key]) is bool) != (type(value) is bool):
+                raise InputError(f"cannot be {value!r}")
+            parsed = tuple(i if type(i) is bool else from_text(known[key], str(i)) for i in items)
         except InputError as error:
             raise InputError(f"{path}: {key} {error}") from None
         given[key] = parsed if several else parsed[0]

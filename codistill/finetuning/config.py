@@ -16,6 +16,7 @@ from codistill.optim.config import PrecisionName
 from codistill.options.fields import option
 
 TaskKind = Literal["classification", "regression", "tagging"]
+Metric = Literal["accuracy", "f1", "macro_f1", "matthews_correlation", "pearson", "spearman"]
 
 _USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 3, 30, 300
 # These tell small models apart. On MRPC, STS-B, WNUT-17 and BLiMP, such models are all near chance.
@@ -28,19 +29,41 @@ class TaskConfig:
 
     train_file: Path = option("labelled rows, as CSV, TSV, JSON Lines, Parquet or CoNLL")
     eval_file: Path = option("other labelled rows, on which the model is measured")
-    text_column: tuple[str, ...] = option("one column, or two for pairs (default: inferred)", ())
+    text_column: tuple[str, ...] = option(
+        "a column's name or number, or two for pairs (default: inferred)", ()
+    )
     label_column: str | None = option("the column to predict (default: inferred)", None)
     task_type: TaskKind | None = option("the kind of task (default: inferred)", None)
     label_names: tuple[str, ...] = option("the names of the labels 0, 1, 2 and so on", ())
+    skip_labels: tuple[str, ...] = option(
+        "labels whose rows are left out (default: - and -1, where they mean no label)", ()
+    )
+    metric: Metric | None = option("the main measure (default: the task's usual one)", None)
+    delimiter: str | None = option("a table's separator, or tab (default: inferred)", None)
+    quoting: Literal["csv", "none"] | None = option(
+        "whether quotes enclose a table's fields, or are text (default: inferred)", None
+    )
+    header: bool | None = option(
+        "the first row names the columns; --no_header numbers them (default: inferred)", None
+    )
+    decimal: Literal["point", "comma"] | None = option(
+        "the decimal mark of scores (default: inferred)", None
+    )
     encoding: str | None = option(ENCODING_HELP, None)
     encoding_errors: EncodingErrors = option(ENCODING_ERRORS_HELP, "strict")
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
+        if self.delimiter is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise InputError("--delimiter takes one character other than a quote, or tab")
         if len(self.text_column) > 2:
             raise InputError("--text_column takes one column, or two for pairs")
         if len(set(self.label_names)) < len(self.label_names):
             raise InputError("--label_names gives a name twice")
+
+    @property
+    def separator(self) -> str:
+        return "\t" if self.delimiter in ("tab", "\\t") else self.delimiter or ""
 
 
 @dataclass(frozen=True, kw_only=True)

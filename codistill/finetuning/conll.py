@@ -2,75 +2,109 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
 from codistill.data.text.records import binary_format
 from codistill.errors import InputError
-from codistill.finetuning.columns import is_usual_name
-from codistill.storage.files import Encoding, content_suffix, open_input, read_head, read_lines
+from codistill.finetuning.columns import Table, column_names, is_usual_name
+from codistill.finetuning.metrics import is_entity_tag, marks_entities, split_tag
+from codistill.storage.files import InputFile, content_suffix
 
-_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
-_CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-_NUMBERED = re.compile(r"\d[-.\d]*\t.*\t")
+_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes", ".bmes", ".bilou")
+_CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+_NUMBERED = re.compile(r"\d[-.\d]*[\t ].*[\t ]")
 _RANGE_OR_EMPTY_NODE = re.compile(r"\d+[-.]\d+")
+_WORD = re.compile(r"(word|token|form)s?", re.IGNORECASE)
 
 
-def is_conll(path: Path, encoding: Encoding) -> bool:
+def is_conll(file: InputFile) -> bool:
     """Published files have all sorts of names, so the first lines decide for an unknown one."""
-    if (suffix := content_suffix(path)) in _SUFFIXES:
+    if (suffix := content_suffix(file.path)) in _SUFFIXES:
         return True
-    if suffix in (".csv", ".json", ".jsonl") or binary_format(path, read_head(path)):
+    if suffix in (".csv", ".json", ".jsonl") or binary_format(file.path, file.head):
         return False
-    with open_input(path, encoding) as file:
-        lines = file.opening(1 << 16).strip().split("\n")
-    words = [line for line in lines if line.strip() and not _is_comment(line)]
-    if not words or all(map(str.strip, lines)) or words[0].startswith(("{", "[")):
+    lines = file.opening(1 << 16).strip().split("\n")
+    words = [line for line in lines if line.strip() and not line.startswith("#")]
+    if not words or all(map(str.strip, lines)) or lines[0].startswith(('{"', "[{", "[\n")):
         return False
-    if any(map(is_usual_name, _fields(words[0]))) and all(map(str.isidentifier, _fields(words[0]))):
-        return not any(map(is_usual_name, _fields(words[0])[1:]))  # A header names its labels.
-    width = len(_fields(words[0]))
-    alike = sum(len(line.split()) == width for line in words)
-    return width > 1 and alike > 0.9 * len(words)
+    first = _fields(words[0])
+    if sum(map(is_usual_name, first)) > 1 and not any(map(_WORD.fullmatch, first)):
+        return False  # A table of one-word texts.
+    alike = sum(len(line.split()) == len(first) for line in words)
+    return len(first) > 1 and alike > 0.9 * len(words)
 
 
-def read_conll(path: Path, encoding: Encoding) -> tuple[list[dict[str, list[str]]], str, str]:
-    """The sentences, and the columns that usually hold the words and the tags.
+def read_conll(file: InputFile, header: bool | None) -> Table:
+    """CoNLL-U's columns have their standard names, and others a header's or else numbers."""
+    rows = _rows(file.path, list(file.lines()))
+    if not (words := list(filter(None, rows))):
+        raise InputError(f"{file.path} has no rows")
+    if header is None:
+        header = _is_header(words[0], words[1:])
+    names, about = column_names(words[0], header), "CoNLL with a header" if header else "CoNLL"
+    if header:
+        rows = [row for row in rows if row != words[0]]
+        words = list(filter(None, rows))
+    numbered = len(names) > 2 and all(row[0][0].isdigit() for row in words)
+    if numbered and len(names) == len(_CONLLU):
+        rows = [row for row in rows if not (row and _RANGE_OR_EMPTY_NODE.fullmatch(row[0]))]
+        names, about, text, label = _CONLLU, "CoNLL-U", "form", "upos"
+    else:
+        columns = {name: Counter(row[at] for row in words) for at, name in enumerate(names)}
+        text, label = _usual_columns(dict(list(columns.items())[numbered:]))
+    sentences = [list(sentence) for filled, sentence in groupby(rows, bool) if filled]
+    tags = {name: [[row[at] for row in s] for s in sentences] for at, name in enumerate(names)}
+    return Table(file.path, tags, about, text, label)
 
-    CoNLL-U's columns have their standard names. Those of other files are numbered from 1.
-    """
-    text = list(read_lines(path, encoding))
+
+def _rows(path: Path, text: list[str]) -> list[list[str]]:
+    """The fields of each word, and none after a sentence."""
     # Where every word has a number before it, no word's line starts with #.
-    hashes_are_comments = all(_NUMBERED.match(line) for line in text if line.strip()[:1] not in "#")
+    filled = [line for line in text if line.strip()[:1] not in "#"]
+    hashes_are_comments = all(map(_NUMBERED.match, filled[len(filled) > 1 :]))
     lines = [
         (number, _fields(line))
         for number, line in enumerate(text, 1)
         if not (_is_comment(line) or line.startswith("#" if hashes_are_comments else "-DOCSTART-"))
     ]
     widths = Counter(len(fields) for _, fields in lines if fields)
-    if not widths:
-        return [], "", ""
-    width = widths.most_common(1)[0][0]
+    width = max([2, *(usual for usual, _ in widths.most_common(1))])
     for number, fields in lines:
-        if fields and (len(fields) != width or width < 2):
+        if fields and len(fields) != width:
             raise InputError(
-                f"{path}, line {number}: expected {max(2, width)} fields with a word and its tag, "
+                f"{path}, line {number}: expected {width} fields with a word and its tag, "
                 f"but found {len(fields)}"
             )
-    rows = [fields for _, fields in lines]
-    numbered = width > 2 and all(row[0][0].isdigit() for row in rows if row)
-    if numbered and width == len(_CONLLU):
-        rows = [row for row in rows if not (row and _RANGE_OR_EMPTY_NODE.fullmatch(row[0]))]
-        return list(_sentences(rows, _CONLLU)), "form", "upos"
-    names = tuple(str(n) for n in range(1, width + 1))
-    return list(_sentences(rows, names)), names[numbered], names[-1]
+    return [fields for _, fields in lines]
 
 
-def _sentences(rows: list[list[str]], names: tuple[str, ...]) -> Iterator[dict[str, list[str]]]:
-    for filled, sentence in groupby(rows, bool):
-        if filled:
-            yield dict(zip(names, map(list, zip(*sentence, strict=True)), strict=True))
+def _is_header(first: list[str], others: list[list[str]]) -> bool:
+    """It has the usual names, or something other than a tag above entities' tags."""
+    if not others or any(map(is_entity_tag, first[1:])):
+        return False
+    below = [Counter(row[at] for row in others if row != first) for at in range(len(first))]
+    if any(name in column for name, column in list(zip(first, below, strict=True))[1:]):
+        return False
+    above_tags = len(others) > 20 and any(map(marks_entities, below[1:]))
+    return above_tags or any(map(_WORD.fullmatch, first))
+
+
+def _usual_columns(columns: dict[str, Counter[str]]) -> tuple[str, str]:
+    """The words and the tags. Either is empty if that is not clear.
+
+    The tags are the last column of entities, as in CoNLL-2003. But one that only repeats an
+    earlier one's types holds nested entities, as in GermEval.
+    """
+    label, earlier = "", set[str]()
+    for name in (name for name, tags in columns.items() if marks_entities(tags)):
+        kinds = {kind for part, kind in map(split_tag, columns[name]) if part != "O"}
+        if not label or (kinds and not kinds & earlier):
+            label, earlier = name, kinds
+    others = [name for name in columns if name != label] or [label]
+    text = next(filter(_WORD.fullmatch, others), others[0])
+    varied = [name for name in others if name != text and len(columns[name]) > 1]
+    return text, label or (varied[0] if len(varied) == 1 else "")
 
 
 def _fields(line: str) -> list[str]:
@@ -80,4 +114,4 @@ def _fields(line: str) -> list[str]:
 
 def _is_comment(line: str) -> bool:
     """A hashtag, or a lone # with its tags, is a word."""
-    return line.startswith("# ") and "\t" not in line and (" = " in line or line[2:3].islower())
+    return line.startswith("# ") and (" = " in line or line[2:3].islower())

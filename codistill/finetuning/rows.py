@@ -8,11 +8,14 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from codistill.data.tokenizer.vocabulary import Vocabulary
 from codistill.errors import warn_once
 from codistill.finetuning.tasks import Split
 from codistill.models.batch import Batch
+
+_ROWS_AT_ONCE = 64
 
 
 class TokenRow(NamedTuple):
@@ -38,25 +41,41 @@ def encode_texts(
     split: Split, vocabulary: Vocabulary, max_length: int, token_types: bool
 ) -> list[TokenRow]:
     """A row for each text or pair. One that is too long loses the end of its longer text."""
-    tokenizer = vocabulary.model_tokenizer()
-    inputs = [texts[0] if len(texts) == 1 else tuple(texts) for texts in split.texts]
-    encodings = tokenizer.encode_batch(inputs)
-    if long := [at for at, encoding in enumerate(encodings) if len(encoding) > max_length]:
-        warn_once(f"{split.path}: {len(long):,} row(s) are cut to {max_length} tokens")
-        tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.enable_truncation(max_length)
-        for at in long:
-            encodings[at] = tokenizer.encode_batch([inputs[at]])[0]
-    return [TokenRow(e.ids, e.type_ids if token_types else [0] * len(e)) for e in encodings]
+    whole, side = vocabulary.model_tokenizer(), vocabulary.settings.get("truncation_side", "right")
+    cutting, rows, long = copy.deepcopy(whole), [], 0
+    cutting.enable_truncation(max_length, direction=side)
+    cutting.encode_special_tokens = whole.encode_special_tokens
+    for start in range(0, len(split.texts), _ROWS_AT_ONCE):
+        some = split.texts[start : start + _ROWS_AT_ONCE]
+        ends = [[_enough(text, whole, max_length, side) for text in texts] for texts in some]
+        inputs = [texts[0] if len(texts) == 1 else tuple(texts) for texts in ends]
+        for given, e in zip(inputs, whole.encode_batch_fast(inputs), strict=True):
+            if len(e) > max_length:
+                e, long = cutting.encode_batch_fast([given])[0], long + 1
+            rows.append(TokenRow(e.ids, e.type_ids if token_types else [0] * len(e)))
+    if long:
+        warn_once(f"{split.path}: {long:,} row(s) are cut to {max_length} tokens")
+    return rows
+
+
+def _enough(text: str, tokenizer: Tokenizer, tokens: int, side: str) -> str:
+    """A part with well over this many tokens. Encoding a text takes a hundred times its size."""
+    size = 16 * tokens
+    while size < len(text):
+        part = text[:size] if side == "right" else text[-size:]
+        if len(tokenizer.encode(part)) > 2 * tokens:
+            return part
+        size *= 2
+    return text
 
 
 def encode_words(split: Split, vocabulary: Vocabulary, max_length: int) -> list[TokenRow]:
     """Rows that mark the first token of every word, in order. A long sentence takes several."""
     special, room = vocabulary.special_ids, max_length - 2
-    words = list(dict.fromkeys(chain.from_iterable(split.texts)))
-    encodings = vocabulary.model_tokenizer().encode_batch(words, add_special_tokens=False)
+    words = set(chain.from_iterable(split.texts))
+    encode = vocabulary.model_tokenizer().encode
     unknown = [special.get("unk", special["mask"])]  # A word may be all control characters.
-    pieces = {w: e.ids[:room] or unknown for w, e in zip(words, encodings, strict=True)}
+    pieces = {w: encode(w, add_special_tokens=False).ids[:room] or unknown for w in words}
 
     def windows(sentence: list[str]) -> Iterator[tuple[list[int], list[int]]]:
         ids: list[int] = []

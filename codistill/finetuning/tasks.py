@@ -1,27 +1,25 @@
 """Reading a labelled task from a training file and an evaluation file."""
 
-import json
-import math
 import re
 import reprlib
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from codistill.data.text.columns import ColumnError, find_column
-from codistill.data.text.records import read_records
-from codistill.errors import InputError, abridged, logger
-from codistill.finetuning.columns import Columns, infer_label_column, infer_text_columns
+from codistill.errors import InputError, abridged, logger, no_effect
+from codistill.finetuning import labels
+from codistill.finetuning.columns import Table, infer_label_column, infer_text_columns
 from codistill.finetuning.config import TaskConfig, TaskKind
-from codistill.finetuning.conll import is_conll, read_conll
+from codistill.finetuning.labels import as_list, as_text, counted
 from codistill.finetuning.metrics import marks_entities
-from codistill.storage.files import Encoding, content_suffix
+from codistill.finetuning.tables import read_table, stored_label_names
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _MOST_CLASSES = 10_000
+_TOTALS = re.compile(r"\s*((grand |sub)?totals?|sum|average|mean)\s*:?\s*", re.IGNORECASE)
+_COLA = re.compile(r"(?<![a-z])cola(?![a-z])|unacceptable", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,8 @@ class Split:
     """For each row, one text, a pair, or the words of a tagged sentence."""
     labels: list[Any]
     """For each row, a class's name, a score, or a tag for each word."""
+    about: str = ""
+    """How its file was read."""
 
     def each_label(self) -> Iterator[Any]:
         for label in self.labels:
@@ -46,148 +46,122 @@ class Task:
     """The model's outputs. Regression has one, named after its column."""
     text_columns: list[str]
     label_column: str
+    metric: str
+    """The name of the main measure."""
 
-    @property
-    def metric(self) -> str:
-        """The name of the usual measure."""
+    def describe(self, most_labels: int = 4) -> str:
+        counts, names = Counter(self.train.each_label()), self.label_names
         if self.kind == "regression":
-            return "spearman"
-        return "f1" if self.kind == "tagging" and marks_entities(self.label_names) else "accuracy"
-
-    def describe(self) -> str:
-        labels = f" with {len(self.label_names)} labels ({abridged(self.label_names)})"
+            values = f"from {min(counts):g} to {max(counts):g}"
+        else:
+            values = f"with {len(names)} labels: {counted(counts, names, most_labels)}"
         return (
             f"{self.kind} of {' and '.join(map(repr, self.text_columns))} by "
-            f"{self.label_column!r}{labels * (self.kind != 'regression')}; "
-            f"{len(self.train.texts):,} rows to train on and {len(self.eval.texts):,} to evaluate"
+            f"{self.label_column!r}, {values}; {len(self.train.texts):,} rows to train on and "
+            f"{len(self.eval.texts):,} to evaluate, by {self.metric}"
         )
 
 
 def read_task(config: TaskConfig) -> Task:
     """Whatever `config` leaves open is inferred from the training file."""
-    path, encoding = config.train_file, Encoding(config.encoding, config.encoding_errors)
-    columns, usual_text, usual_label = _read_columns(path, encoding)
-    texts = [_find(columns, name, path, "--text_column") for name in config.text_column]
+    first = read_table(path := config.train_file, config)
+    given = config.text_column or ([first.text] if first.text else [])
+    texts = [first.find(name, "--text_column") for name in given]
     if config.label_column:
-        label = _find(columns, config.label_column, path, "--label_column")
+        label = first.find(config.label_column, "--label_column")
     else:
-        label = usual_label or infer_label_column(columns, texts, path)
-    texts = texts or ([usual_text] if usual_text else infer_text_columns(columns, label, path))
+        label = first.label or infer_label_column(first.columns, texts, path)
+    texts = texts or infer_text_columns(first.columns, label, path)
     if label in texts:
         raise InputError(f"{label!r} cannot be both the --text_column and the --label_column")
-    if not usual_label and (label in columns[label] or _looks_like_scores(label, columns[label])):
-        raise InputError(
-            f"{path} seems to have no header, since {label!r} is a label; "
-            "add a first line that names the columns"
-        )
-    kind = config.task_type or _infer_kind(columns[label], f"{path}: {label!r}")
+    # A short file may not show that it lacks a header.
+    headless = config.header is None and "--no_header" in first.about
+    second = read_table(config.eval_file, replace(config, header=False) if headless else config)
+    own, held_out = (_rows(table, texts, label) for table in (first, second))
+
+    place, values = f"{path}: {label!r}", [row[-1] for row in (*own.values(), *held_out.values())]
+    words, names = [row[0] for row in own.values()], list(config.label_names)
+    names = names or stored_label_names(first, label)
+    kind = config.task_type or labels.infer_kind(values[: len(own)], words, label, place)
     if kind == "tagging" and len(texts) > 1:
         raise InputError("tagging takes one --text_column")
-    names = list(config.label_names) or _stored_label_names(path, label)
-    train = _split(path, columns, texts, label, kind, names)
-    held_out = _read_columns(config.eval_file, encoding)[0]
-    their_names = list(config.label_names) or _stored_label_names(config.eval_file, label) or names
-    evaluation = _split(config.eval_file, held_out, texts, label, kind, their_names)
-    if len(set(train.each_label())) < 2:
-        raise InputError(f"{path}: every row has the same {label!r}; check --label_column")
-    names = [label] if kind == "regression" else _label_names(train, evaluation, names)
-    return Task(kind, train, evaluation, names, texts, label)
-
-
-def _read_columns(path: Path, encoding: Encoding) -> tuple[Columns, str, str]:
-    """The columns, with those that the format itself sets aside for the text and the labels."""
-    records: list[dict[str, Any]]
-    if is_conll(path, encoding):
-        records, text, label = read_conll(path, encoding)
+    skipped = set(map(as_text, config.skip_labels))
+    if kind == "classification" and not skipped and not {"-", "-1"} & set(names):
+        skipped = labels.infer_skipped(Counter(map(as_text, values)), bool(names), place)
+    if kind == "regression":
+        decimal = config.decimal or labels.infer_decimal(values, place)
+        readers = [partial(_score, decimal=decimal)] * 2
     else:
-        records, text, label = list(read_records(path, encoding)), "", ""
-    if not records:
-        raise InputError(f"{path} has no rows")
-    names = dict.fromkeys(name for record in records for name in record)
-    return {name: [record.get(name) for record in records] for name in names}, text, label
+        their_names = list(config.label_names) or stored_label_names(second, label) or names
+        readers = [partial(_class, names=each) for each in (names, their_names)]
+    train = _split(first, own, kind, readers[0], skipped)
+    evaluation = _split(second, held_out, kind, readers[1], skipped)
+    for split in (train, evaluation) if kind == "regression" else (train,):
+        if len(set(split.each_label())) < 2:
+            raise InputError(
+                f"{split.path}: every row has the same {label!r}; check --label_column"
+            )
+    if getattr(config, flag := "label_names" if kind == "regression" else "decimal"):
+        no_effect(flag, "the labels are scores" if kind == "regression" else "there are no scores")
+    if kind == "tagging" and skipped:
+        no_effect("skip_labels", "a word cannot be left out of its sentence")
+    names = [label] if kind == "regression" else _label_names(train, evaluation, names, kind)
+    return Task(kind, train, evaluation, names, texts, label, _metric(config, kind, train, names))
 
 
-def _find(columns: Columns, name: str, path: Path, flag: str) -> str:
-    try:
-        return list(columns)[find_column(list(columns), name, path)]
-    except ColumnError as error:
-        raise InputError(f"{error}; check {flag}") from error
-
-
-def _stored_label_names(path: Path, column: str) -> list[str]:
-    """Hugging Face's Parquet files number their labels, and keep the names in the schema."""
-    if content_suffix(path) != ".parquet" or path.suffix.lower() != ".parquet":
-        return []
-    from pyarrow.parquet import read_schema
-
-    try:
-        feature = json.loads(read_schema(path).metadata[b"huggingface"])["info"]["features"][column]
-        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-        return list(map(str, feature["names"]))
-    except (KeyError, TypeError, ValueError):
-        return []
-
-
-def _as_text(value: Any) -> str:
-    """One spelling for a label, so that 1, 1.0 and "1" are the same class."""
-    text = "" if value is None or value != value else str(value).strip()
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", text))
-
-
-def _looks_like_scores(name: str, values: Sequence[Any]) -> bool:
-    return all(_NUMBER.fullmatch(_as_text(value)) for value in (name, *values)) and "." in name
-
-
-def _infer_kind(values: Sequence[Any], place: str) -> TaskKind:
-    if isinstance(values[0], list):
-        return "tagging"
-    distinct = set(map(_as_text, values)) - {""}
-    numbers = {text for text in distinct if _NUMBER.fullmatch(text)}
-    # A stray "n/a" among scores is an error in its row, not a sign that these are classes.
-    if 2 * len(numbers) > len(distinct) and any("." in text for text in numbers):
-        return "regression"
-    commas = [text for text in numbers if "," in text]
-    if commas or len(distinct) > max(20, len(values) / 2):
-        cause = f"values such as {min(commas)!r}" if commas else f"{len(distinct):,} values"
-        raise InputError(
-            f"{place} has {cause}, which may be classes or scores; "
-            "give --task_type classification or regression, or another --label_column"
-        )
-    return "classification"
+def _rows(table: Table, texts: list[str], label: str) -> dict[int, tuple[Any, ...]]:
+    """Each row's texts and label, by its number. A last row of totals is left out."""
+    own = [
+        *(table.find(name, "--text_column") for name in texts),
+        table.find(label, "--label_column"),
+    ]
+    rows = dict(enumerate(zip(*(table.columns[name] for name in own), strict=True), 1))
+    *earlier, last = table.columns[own[-1]]
+    cells = (str(column[-1]) for name, column in table.columns.items() if name != own[-1])
+    if earlier and last not in earlier and (word := next(filter(_TOTALS.fullmatch, cells), None)):
+        logger.warning(f"{table.path}: the last row is left out, as totals: {word!r}, {last!r}")
+        rows.popitem()
+    return rows
 
 
 def _split(
-    path: Path, columns: Columns, texts: list[str], label: str, kind: TaskKind, names: list[str]
+    table: Table,
+    rows: dict[int, tuple[Any, ...]],
+    kind: TaskKind,
+    read: Callable[[Any], Any],
+    skipped: set[str],
 ) -> Split:
-    own = [_find(columns, name, path, "--text_column") for name in texts]
-    own.append(_find(columns, label, path, "--label_column"))
-    split = Split(path, [], [])
-    for number, (*parts, value) in enumerate(zip(*(columns[n] for n in own), strict=True), 1):
+    path, left_out, blank = table.path, Counter[str](), []
+    split = Split(path, [], [], table.about)
+    for number, (*parts, value) in rows.items():
+        if skipped and (text := as_text(value)) in skipped:
+            left_out[text] += 1
+            continue
         try:
             if kind == "tagging":
-                words, tags = (_as_list(each) for each in (parts[0], value))
-                if len(words) != len(tags):
-                    raise InputError(f"it has {len(words)} words but {len(tags)} tags")
-                split.texts.append(list(map(_text, words)))
-                split.labels.append([_class(tag, names) for tag in tags])
-            else:
-                split.texts.append(list(map(_text, parts)))
-                split.labels.append(_score(value) if kind == "regression" else _class(value, names))
+                parts, tags = as_list(parts[0]), as_list(value)
+                if len(parts) != len(tags):
+                    raise InputError(f"it has {len(parts)} words but {len(tags)} tags")
+            split.texts.append(texts := list(map(_text, parts)))
+            split.labels.append(list(map(read, tags)) if kind == "tagging" else read(value))
         except InputError as error:
             raise InputError(f"{path}, row {number}: {error}") from None
-    if not any(True for _ in split.each_label()):
-        raise InputError(f"{path} has no tagged words")
-    blank = [n for n, row in enumerate(split.texts, 1) if not (row and all(map(str.strip, row)))]
+        blank += [] if texts and all(map(str.strip, texts)) else [str(number)]
+    if not split.texts:
+        raise InputError(
+            f"{path} has no label but {counted(left_out, list(left_out))}, as a published test "
+            "set may; give an --eval_file with the same labels as the --train_file"
+        )
     if len(blank) == len(split.texts):
         raise InputError(f"{path}: every row has an empty text; check --text_column")
     if blank:
-        logger.warning(f"{path}: these rows have an empty text: {abridged(map(str, blank))}")
+        logger.warning(f"{path}: these rows have an empty text: {abridged(blank)}")
+    if left_out:
+        logger.warning(
+            f"{path}: {left_out.total():,} row(s) are left out, as they have no label: "
+            f"{counted(left_out, list(left_out))}; to keep them, give --skip_labels ''"
+        )
     return split
-
-
-def _as_list(value: Any) -> list[Any]:
-    """A table that has no lists separates words and tags by spaces."""
-    return value if isinstance(value, list) else _text(value).split()
 
 
 def _text(value: Any) -> str:
@@ -197,8 +171,8 @@ def _text(value: Any) -> str:
 
 
 def _class(value: Any, names: list[str]) -> str:
-    if isinstance(value, list | dict) or not (text := _as_text(value)):
-        raise InputError(f"expected one label, but found {reprlib.repr(value)}")
+    if isinstance(value, dict) or value == [] or not (text := as_text(value)):
+        raise _unfit("one label", value)
     if not names or (text in names and isinstance(value, str)):
         return text
     if not (text.isdecimal() and len(text) < 9 and int(text) < len(names)):
@@ -206,25 +180,36 @@ def _class(value: Any, names: list[str]) -> str:
     return names[int(text)]
 
 
-def _score(value: Any) -> float:
-    text = _as_text(value)
-    if not _NUMBER.fullmatch(text) or not math.isfinite(score := float(text.replace(",", "."))):
-        raise InputError(f"expected a score, but found {reprlib.repr(value)}")
+def _score(value: Any, decimal: str) -> float:
+    if (score := labels.as_number(value, decimal)) is None:
+        raise _unfit("a score", value)
     return score
 
 
-def _label_names(train: Split, evaluation: Split, given: list[str]) -> list[str]:
-    names = given or sorted(set(train.each_label()))
+def _unfit(wanted: str, value: Any) -> InputError:
+    return InputError(
+        f"expected {wanted}, but found {reprlib.repr(value)}; to leave such rows out, give "
+        f"--skip_labels={reprlib.repr(as_text(value))}"
+    )
+
+
+def _label_names(train: Split, evaluation: Split, given: list[str], kind: TaskKind) -> list[str]:
+    known = Counter(train.each_label())
+    names = given or sorted(known)
     if not given and all(re.fullmatch(r"-?\d{1,9}", name) for name in names):
         names.sort(key=int)
+        if kind == "tagging":
+            logger.warning(
+                f"{train.path} numbers its tags; for F1 over entities, give --label_names"
+            )
     if len(names) > _MOST_CLASSES:
         raise InputError(f"{train.path} has over {_MOST_CLASSES:,} labels; check --label_column")
     spellings = Counter(name.casefold() for name in names)
     if alike := [name for name in names if spellings[name.casefold()] > 1]:
         logger.warning(f"{train.path}: {abridged(alike)} differ only in case, but stay separate")
-    known = Counter(train.each_label())
-    if known.total() > 20 * len(known) and (rare := [n for n in known if known[n] == 1]):
-        logger.warning(f"{train.path}: these labels occur only once: {abridged(map(repr, rare))}")
+    if stray := labels.stray_labels(known, kind == "tagging" and marks_entities(known)):
+        remedy = "; --skip_labels leaves their rows out" * (kind != "tagging")
+        logger.warning(f"{train.path}: these may be stray labels: {counted(known, stray)}{remedy}")
     counts = Counter(evaluation.each_label())
     if unknown := sorted(counts.keys() - set(names)):
         fault = f"{evaluation.path} has labels that {train.path} lacks ({abridged(unknown)})"
@@ -232,3 +217,19 @@ def _label_names(train: Split, evaluation: Split, given: list[str]) -> list[str]
             raise InputError(f"{fault}, and no others; give an --eval_file with the same labels")
         logger.warning(f"{fault}; their {sum(map(counts.__getitem__, unknown)):,} count as wrong")
     return names
+
+
+def _metric(config: TaskConfig, kind: TaskKind, train: Split, names: list[str]) -> str:
+    """For tags, f1 is over entities."""
+    offered = ["accuracy", "macro_f1", "matthews_correlation"]
+    offered += ["f1"] * (len(names) == 2 or kind == "tagging")
+    if kind == "regression":
+        offered = ["spearman", "pearson"]
+    if config.metric:
+        if config.metric not in offered:
+            raise InputError(f"--metric must be one of {', '.join(offered)} for this task")
+        return config.metric
+    if kind == "tagging" and marks_entities(Counter(train.each_label())):
+        return "f1"
+    is_cola = len(names) == 2 and _COLA.search(" ".join([*train.path.parts[-2:], *names]))
+    return "matthews_correlation" if is_cola else offered[0]

@@ -211,13 +211,13 @@ def shuffled_batches(rows: int, size: int, seed: int) -> Iterator[list[int]]:
 
 
 def measure(task: Task, guesses: Sequence[Any]) -> dict[str, float]:
-    """The task's metrics, the usual one first."""
+    """The task's metrics, of which `task.metric` is one."""
     if task.kind == "regression":
         return score_metrics(task.eval.labels, guesses)
-    if task.metric == "f1":
+    if task.kind == "tagging" and task.metric == "f1":
         return entity_metrics(task.eval.labels, guesses)
     flat = list(chain.from_iterable(guesses)) if task.kind == "tagging" else guesses
-    return class_metrics(list(task.eval.each_label()), flat)
+    return class_metrics(list(task.eval.each_label()), flat, task.label_names)
 
 
 def baseline(task: Task) -> float:

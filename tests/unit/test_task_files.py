@@ -2,16 +2,20 @@
 
 import gzip
 import json
+from dataclasses import replace
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+from conftest import WORDS
 from labelled import write_pairs, write_table, write_task
 
+from codistill.data.tokenizer.finding import find_vocabulary
 from codistill.errors import InputError
 from codistill.experiments.suite import read_suite
 from codistill.finetuning.config import QUICK_TASKS, FinetuneConfig, SuiteConfig, TaskConfig
-from codistill.finetuning.tasks import read_task
+from codistill.finetuning.rows import _enough, encode_texts
+from codistill.finetuning.tasks import Split, read_task
 
 
 @pytest.fixture
@@ -120,7 +124,7 @@ def test_a_label_that_training_lacks_is_reported(read, caplog):
 def test_likely_slips_are_reported_and_kept(read, caplog):
     task = read("a.csv", "text,label\n" + "a,café\nb,cafe\u0301\nc,tea\n" * 30 + ",n/a\n")
     assert task.label_names == ["café", "n/a", "tea"] and len(task.train.texts) == 91
-    assert "have an empty text: 91" in caplog.text and "only once: 'n/a'" in caplog.text
+    assert "have an empty text: 91" in caplog.text and "stray labels: 'n/a' (1)" in caplog.text
 
 
 def test_a_pair_keeps_its_order_whatever_the_columns_order(read):
@@ -137,9 +141,16 @@ def test_a_pair_keeps_its_order_whatever_the_columns_order(read):
         ("a.csv", "text,label\na,x\nb,x\n", "every row has the same 'label'"),
         ("a.csv", "text,colour,size\na,x,1\nb,y,2\n", "name it with --label_column"),
         ("a.csv", "title,body,more,label\na b,c d,e f,x\ng h,i j,k l,y\n", "with --text_column"),
-        ("a.csv", "so good,pos\nso bad,neg\nquite good,pos\n", "seems to have no header"),
+        ("a.csv", 'text,label\na,"x,y"\nb,x\nc,y\n', "several labels, as in 'x,y'"),
+        ("a.csv", "text,label\na,x|y\nb,y|z\nc,x|z\n", "several labels"),
+        ("a.tsv", "text\tlabel\na\t2,7\nb\t2\nc\t7\n", "several labels"),
+        ("a.jsonl", '{"text": "a", "labels": ["x", "y"]}\n{"text": "b", "labels": []}', "several"),
+        ("a.csv", "text,rude,sad\na,0,1\nb,1,1\n", "a row cannot have several labels"),
+        ("a.csv", "word,tag\nRome,B-loc\nfell,O\n", "tags one word a row"),
+        ("a.conll", "dogs NNS dog\nran VBD run\n", "name it with --label_column"),
+        ("a.csv", "text,label\n" + "a,0\nb,1\n" * 20 + "c,0.5\n", "'0.5', which may be classes"),
         ("a.csv", "text,score\na,1.5\nb,n/a\nc,2.5\n", "row 2: expected a score, but found 'n/a'"),
-        ("a.csv", 'text,score\na,"1,5"\nb,"2,5"\n', "give --task_type"),
+        ("a.csv", 'text,score\na,"1,200"\nb,"2,500"\n', "give --decimal"),
         ("a.tsv", "text\tlabel\na\tx\nb\tc\ty\nd\tx\n", "line 3: the row has 3 field(s)"),
         ("a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "it has 2 words but 1 tags"),
         ("a.conll", "a\tO\nb\nc\tB-x\n", "line 2: expected 2 fields"),
@@ -149,6 +160,147 @@ def test_a_faulty_or_unclear_file_is_refused(read, name, text, phrase):
     with pytest.raises(InputError) as refusal:
         read(name, text)
     assert phrase in str(refusal.value)
+
+
+@pytest.mark.parametrize("before", [0, 10_001])
+@pytest.mark.parametrize("row", ["{text}\t{label}\n", "{label}\t{text}\n"])
+def test_in_a_tsv_quotes_do_not_join_rows(read, row, before):
+    texts = ["plain"] * before + ['"Open', "between", 'close"', "last"]
+    rows = [row.format(text=text, label=n % 2) for n, text in enumerate(texts)]
+    task = read("a.tsv", row.format(text="text", label="label") + "".join(rows))
+    assert task.train.texts == [[text] for text in texts]
+
+
+def test_a_tsv_that_pandas_quoted_keeps_its_line_breaks(read):
+    task = read("a.tsv", 'text\tlabel\n"one\n""two"""\tx\nthree\ty\n')
+    assert task.train.texts == [['one\n"two"'], ["three"]]
+    assert "quotes carry 1 row(s) over several lines" in task.train.about
+
+
+def test_flags_overrule_the_dialect(read):
+    text = 'text:label\n"a, b":x\nc, d":y\n'
+    assert read("a.csv", text, delimiter=":", quoting="none").train.texts[0] == ['"a, b"']
+    task = read("a.tsv", "so good\tx\nso bad\ty\n", delimiter="tab", header=False)
+    assert task.train.labels == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "kept"),
+    [
+        ("yes no maybe - yes", "maybe no yes"),
+        ("0 1 2 -1 0", "0 1 2"),
+        ("0 1 " * 9 + "-1", "0 1"),
+        ("-1 0 1", "-1 0 1"),
+        ("-1 1", "-1 1"),
+        ("-2 -1 0 1 2", "-2 -1 0 1 2"),
+        ("+ - 0", "+ - 0"),
+    ],
+)
+def test_rows_with_no_agreed_label_are_left_out(read, caplog, labels, kept):
+    text = "text,label\n" + "".join(f"a,{label}\n" for label in labels.split())
+    task = read("a.csv", text)
+    assert task.label_names == kept.split()
+    assert task.eval.labels == [label for label in labels.split() if label in task.label_names]
+    assert ("1 row(s) are left out" in caplog.text) == (set(kept.split()) != set(labels.split()))
+    assert set(read("a.csv", text, skip_labels=("",)).label_names) == set(labels.split())
+
+
+@pytest.mark.parametrize("labels", [("0", "1", "57"), ("0.5", "1.5", "2.0"), ("x", "y", "")])
+def test_a_row_of_totals_is_named_and_left_out(read, caplog, labels):
+    task = read("a.csv", "text,label\na,{}\nb,{}\nTotal,{}\n".format(*labels))
+    assert len(task.train.texts) == 2 and "left out, as totals: 'Total'" in caplog.text
+
+
+def test_a_stray_label_is_named_and_can_be_left_out(read, caplog):
+    text = "text,label\n" + "a,0\nb,1\n" * 4 + "c,unsure\n" * 2
+    assert len(read("a.csv", text).label_names) == 3 and "'unsure' (2)" in caplog.text
+    assert read("a.csv", text, skip_labels=("unsure",)).label_names == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "scores"),
+    [
+        (["1,200", "950.5"], {}, [1200, 950.5]),
+        (["1.200", "950,5", "1.000,25"], {}, [1200, 950.5, 1000.25]),
+        (["1,5", "2,5", "3"], {}, [1.5, 2.5, 3]),
+        (["1\u202f200,5", "−0,250"], {}, [1200.5, -0.25]),
+        (["$1,200.50", "$3"], {}, [1200.5, 3]),
+        (["12.5%", "50%"], {}, [0.125, 0.5]),
+        (["1,200", "2,500"], {"decimal": "point"}, [1200, 2500]),
+        (["1,200", "2,500"], {"decimal": "comma"}, [1.2, 2.5]),
+    ],
+)
+def test_a_columns_numbers_are_read_in_one_way(read, values, options, scores):
+    text = "text\tlabel\n" + "".join(f"a\t{value}\n" for value in values)
+    assert read("a.tsv", text, **options).train.labels == scores
+
+
+@pytest.mark.parametrize("tags", ["B-x M-x E-x O", "B-x L-x U-x O", "B-x I-x MISC O", "x O O O"])
+@pytest.mark.parametrize("form", ["conll", "jsonl", "spaces", "printed"])
+def test_entities_have_f1_in_every_scheme_and_format(read, tags, form):
+    words, tags = ["a", "it's", "c", "d"], tags.split()
+    name, text = {
+        "conll": ("a.conll", "".join(f"{w} {t}\n" for w, t in zip(words, tags, strict=True))),
+        "jsonl": ("a.jsonl", json.dumps({"tokens": words, "tags": tags})),
+        "spaces": ("a.csv", "tokens,tags\n" + f"{' '.join(words)},{' '.join(tags)}\n" * 2),
+        "printed": ("a.tsv", "tokens\ttags\n" + f"{words}\t{tags}\n" * 2),
+    }[form]
+    task = read(name, text)
+    assert (task.metric, task.train.texts[0], task.train.labels[0]) == ("f1", words, tags)
+
+
+@pytest.mark.parametrize("name", ["a.conll", "a.tsv", "a.txt"])
+@pytest.mark.parametrize(
+    ("top", "row"),
+    [
+        ("#\thttp://example.org [2009]\n", "{n}\t{word}\t{tag}\t{nested}"),
+        ("", "{n}\t{word}\t{tag}\tO"),
+        ("", "{tag}\t{word}"),
+        ("", "{word} {tag} 0.9{n}"),
+        ("word\ttag\n", "{word}\t{tag}"),
+        ("TOKEN POS NER\n\n", "{word} NN {tag}"),
+        ("Wort\tEtikett\n", "{word}\t{tag}"),
+        ("id\ttoken\tlabel\n", "{n}\t{word}\t{tag}"),
+    ],
+)
+def test_the_words_and_entities_are_found_among_conlls_columns(read, name, top, row):
+    cells = [("Bayern", "B-ORG", "B-LOC"), ("in", "O", "O"), ("Rom", "B-LOC", "O")]
+    lines = [row.format(n=n, word=w, tag=t, nested=i) for n, (w, t, i) in enumerate(cells, 1)]
+    train = read(name, top + ("\n".join(lines) + "\n\n") * 12).train
+    assert train.texts == [["Bayern", "in", "Rom"]] * 12
+    assert train.labels == [["B-ORG", "O", "B-LOC"]] * 12
+
+
+def test_a_table_without_a_header_keeps_its_first_row(read):
+    rows = "so good,pos\nso bad,neg\nquite good,pos\n"
+    task = read("a.csv", rows, "not so bad,pos\nbad too,neg\n")
+    assert (task.train.labels, task.eval.labels) == (["pos", "neg", "pos"], ["pos", "neg"])
+    assert read("a.tsv", "so good\t4.5\nso bad\t1.0\n").train.labels == [4.5, 1.0]
+
+
+def test_cola_has_no_header_and_a_metric_of_its_own(tmp_path):
+    (folder := tmp_path / "CoLA").mkdir()
+    rows = "gj04\t1\t\tWe ran.\ngj04\t0\t*\tRan we it.\nks08\t1\t\tThey sat down.\n"
+    for name in ("train.tsv", "dev.tsv"):
+        (folder / name).write_text(rows)
+    with pytest.raises(InputError, match=r"'2' \('1'\).*--label_column"):
+        read_suite(SuiteConfig(tasks=tmp_path))
+    (folder / "task.toml").write_text("label_column = 2\nheader = false")
+    task = read_suite(SuiteConfig(tasks=tmp_path))["CoLA"]
+    assert (task.train.texts[0], task.train.labels) == (["We ran."], ["1", "0", "1"])
+    assert "2 labels: '0' (1), '1' (2); 3 rows" in task.describe()
+    assert task.describe().endswith("by matthews_correlation")
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_only_the_kept_end_of_a_long_text_is_encoded(assets, side):
+    vocabulary = find_vocabulary(assets / "phase1")
+    vocabulary = replace(vocabulary, settings=vocabulary.settings | {"truncation_side": side})
+    text, whole = " ".join(WORDS * 50), vocabulary.model_tokenizer()
+    assert len(_enough(text, whole, 32, side)) < 2000 < len(text)
+    ids = whole.encode(text).ids
+    kept = [*ids[:31], ids[-1]] if side == "right" else [ids[0], *ids[-31:]]
+    assert encode_texts(Split(assets, [[text]], []), vocabulary, 32, True)[0].ids == kept
 
 
 def test_a_folder_of_tasks(tmp_path):
@@ -184,7 +336,7 @@ def test_task_toml_settles_what_is_unclear(tmp_path):
     files = 'train_file = "one.csv"\neval_file = "two.csv"\n'
     for text, phrase in {
         "": "has no file named train; set train_file in",
-        files: "--label_column .* put such flags in .*task.toml",
+        files: "--label_column.* put such flags in .*task.toml",
         f"{files}label = 'c'": "unknown key label",
         f"{files}task_type = 'ranking'": "task_type must be one of",
         "format = 2": "reads only format 1",

@@ -74,7 +74,7 @@ def _folder_texts(folder: Path, exclude: Path, encoding: Encoding) -> list[Path]
     skipped: dict[Path, str | None] = {}
     # A link back to a folder above would bring in everything that lies beside the text.
     unwanted = {exclude.resolve(), *folder.resolve().parents}
-    for file in _walk(folder, unwanted):
+    for file in walk(folder, unwanted):
         if not file.is_file():
             skipped[file] = None if file.exists() else "a broken link"
             continue
@@ -111,7 +111,7 @@ def _folder_texts(folder: Path, exclude: Path, encoding: Encoding) -> list[Path]
     return texts
 
 
-def _walk(folder: Path, unwanted: set[Path]) -> Iterator[Path]:
+def walk(folder: Path, unwanted: set[Path]) -> Iterator[Path]:
     """The files that are not hidden. Links are followed, and no folder is entered twice."""
     unwanted.add(folder.resolve())
     for path in sorted(folder.iterdir()):
@@ -120,7 +120,7 @@ def _walk(folder: Path, unwanted: set[Path]) -> Iterator[Path]:
         if not path.is_dir():
             yield path
         elif path.resolve() not in unwanted:
-            yield from _walk(path, unwanted)
+            yield from walk(path, unwanted)
 
 
 def _saved_shards(folder: Path) -> list[Path] | None:

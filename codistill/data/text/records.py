@@ -52,11 +52,14 @@ def read_records(
     a missing one is a ColumnError. The values of CSV and TSV files are strings.
     """
     with open_input(path, encoding) as file:
-        found = find_format(file, columns or ()) or FORMATS["CSV"]
-        for number, record in found.read(file, columns):
-            if not isinstance(record, dict):
-                raise InputError(f"{path}, {found.unit} {number}: expected a JSON object")
-            yield record
+        yield from records_of(file, find_format(file, columns or ()) or FORMATS["CSV"], columns)
+
+
+def records_of(file: InputFile, found: Format, columns: Columns) -> Iterator[dict[str, Any]]:
+    for number, record in found.read(file, columns):
+        if not isinstance(record, dict):
+            raise InputError(f"{file.path}, {found.unit} {number}: expected a JSON object")
+        yield record
 
 
 def read_texts(file: InputFile, found: Format, text_key: str) -> Iterator[str]:
