@@ -185,6 +185,12 @@ class FinetuneFlags(TypedDict, total=False):
     label_column: Text | None
     task_type: Literal["classification", "regression", "tagging"] | None
     label_names: str | Sequence[str] | None
+    skip_labels: str | Sequence[str] | None
+    metric: Literal["accuracy", "f1", "macro_f1", "matthews_correlation", "pearson", "spearman"] | None  # noqa: E501  # fmt: skip
+    delimiter: Text | None
+    quoting: Literal["csv", "none"] | None
+    header: bool | None
+    decimal: Literal["point", "comma"] | None
     encoding: Text | None
     encoding_errors: Literal["strict", "replace"] | None
     new_head: bool | None

@@ -21,6 +21,7 @@ _NUMBERS = {
 }
 _ITEM = re.compile(r""" '(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*" | -?\d+ """, re.VERBOSE)
 _PRINTED_LIST = re.compile(rf"\[ (?:(?:{_ITEM.pattern}) [,\s]*+)*+ \]", re.VERBOSE)
+_WHOLE = re.compile(r"^(-?\d+)(\.0+|,00?)?([eE]\+?0+)?$")
 _SCORES = re.compile(r"score|rating|similarity|stars", re.IGNORECASE)
 _CLASSES = re.compile(r"class|category|intent|code", re.IGNORECASE)
 _MISSING = re.compile(r"\?|#?n/a|nan|null", re.IGNORECASE)
@@ -30,7 +31,7 @@ def as_text(value: Any) -> str:
     """One spelling for a label, so that 1, 1.0, "1" and ["1"] are the same class."""
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     text = "" if value is None or value != value else str(value).strip()
-    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", unicodedata.normalize("NFC", text))
+    return _WHOLE.sub(r"\1", unicodedata.normalize("NFC", text))
 
 
 def as_list(value: Any) -> list[Any]:
@@ -60,9 +61,10 @@ def infer_decimal(values: Sequence[Any], place: str) -> str:
     """The mark with which more of them are numbers."""
     texts = {value.strip() for value in values if isinstance(value, str)}
     point, comma = ({t for t in texts if as_number(t, mark) is not None} for mark in _NUMBERS)
-    if point == comma and (unclear := [text for text in point if "," in text]):
+    marks = {",", "."} if any(len(text) == 3 and text.isdecimal() for text in point) else {","}
+    if point == comma and (unclear := [text for text in point if marks & set(text)]):
         raise InputError(
-            f"{place} has {min(unclear)!r}, whose comma may mark thousands or decimals; "
+            f"{place} has {min(unclear)!r}, which may have thousands or decimals; "
             "give --decimal point or --decimal comma"
         )
     return "comma" if len(comma) > len(point) else "point"

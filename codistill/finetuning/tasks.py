@@ -101,6 +101,8 @@ def read_task(config: TaskConfig) -> Task:
             raise InputError(
                 f"{split.path}: every row has the same {label!r}; check --label_column"
             )
+    if kind == "regression" and {score for score in train.labels if score < 0} == {-1}:
+        logger.warning(f"{place} has -1 as a score; if it means no label, give --skip_labels=-1")
     if getattr(config, flag := "label_names" if kind == "regression" else "decimal"):
         no_effect(flag, "the labels are scores" if kind == "regression" else "there are no scores")
     if kind == "tagging" and skipped:

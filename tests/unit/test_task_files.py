@@ -110,7 +110,7 @@ def test_parquet_keeps_the_names_of_numbered_labels(tmp_path):
 
 
 def test_numbered_labels_keep_their_order_and_can_be_named(read):
-    rows = "".join(f'{{"text": "a b", "label": {n}}}\n' for n in (10, 2.0, '"2"'))
+    rows = "".join(f'{{"text": "a b", "label": {n}}}\n' for n in (10, 2.0, '"2"', '"2.00e+00"'))
     assert read("a.jsonl", rows).label_names == ["2", "10"]
     named = read("a.csv", "text,label\na,1\nb,0\n", label_names=("no", "yes"))
     assert named.train.labels == ["yes", "no"]
@@ -145,6 +145,7 @@ def test_a_pair_keeps_its_order_whatever_the_columns_order(read):
         ("a.csv", "text,label\na,x|y\nb,y|z\nc,x|z\n", "several labels"),
         ("a.tsv", "text\tlabel\na\t2,7\nb\t2\nc\t7\n", "several labels"),
         ("a.jsonl", '{"text": "a", "labels": ["x", "y"]}\n{"text": "b", "labels": []}', "several"),
+        ("a.csv", "text;score\na;1.200\nb;950\n", "give --decimal"),
         ("a.csv", "text,rude,sad\na,0,1\nb,1,1\n", "a row cannot have several labels"),
         ("a.csv", "word,tag\nRome,B-loc\nfell,O\n", "tags one word a row"),
         ("a.conll", "dogs NNS dog\nran VBD run\n", "name it with --label_column"),
