@@ -10,6 +10,16 @@ set -euo pipefail
 . "$(dirname "$0")/setup.sh" ""
 out=${OUT:-$(mktemp -d "${TMPDIR:-/tmp}/codistill-quickstart.XXXXXX")}
 
+# Run a command in a process group of its own, and pass a stop signal on. Training then saves.
+stoppable() {
+    set -m
+    "$@" &
+    set +m
+    trap 'kill -- -$! 2>/dev/null || true; wait; exit 143' TERM INT HUP
+    wait $!
+    trap - TERM INT HUP
+}
+
 echo "== Preparing text in $out"
 prompts=(--input_file "$out/data/phase1")
 if (($# == 0)); then
@@ -22,19 +32,15 @@ if (($# == 0)); then
         "Return the [MASK] of bytes written to the file."
     )
 fi
-LENGTH1=32 LENGTH2=128 "$root/data/both_phases.sh" "$out/data" "$@" --recipe demo
+LENGTH1=32 LENGTH2=128 stoppable "$root/data/both_phases.sh" "$out/data" "$@" --recipe demo
 
 echo "== Training two teams that average their weights, then phase 2 at the longer length"
 flags=(--recipe slow-link --recipe demo)
 held_out=$out/data/phase1/corpus_test_0.hdf5
-"$root/launch/pretrain.sh" "$out/data" "$out/run" "${flags[@]}" &
-job=$!
-trap 'kill "$job" 2>/dev/null; wait "$job"; exit 143' TERM INT HUP # It saves before it ends.
-wait "$job"
-trap - TERM INT HUP
+stoppable "$root/launch/pretrain.sh" "$out/data" "$out/run" "${flags[@]}"
 
 echo "== Exporting the best team"
-[[ -f $out/model/config.json ]] || codistill export "$out/run" --output_dir "$out/model"
+[[ -f $out/model/config.json ]] || stoppable codistill export "$out/run" --output_dir "$out/model"
 codistill fill-mask "$out/model" "${prompts[@]}"
 echo "== The model is in $out/model, and the metrics are in $out/run"
 if [[ -f $held_out ]]; then

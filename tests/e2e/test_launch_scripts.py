@@ -318,3 +318,17 @@ def test_each_slurm_task_gets_its_cpus(sbatch, slow_saver, run, flags, cpus):
     job = sbatch("data", run, flags=flags)
     until(lambda: count(run, "started.*") == 2)
     assert f"cpu={2 * cpus}," in call("scontrol", "show", "step", f"{job.id}.0")
+
+
+def test_the_quickstart_passes_a_stop_signal_on_while_it_prepares(tmp_path):
+    (programs := tmp_path / "bin").mkdir()
+    (programs / "activate").write_text(f"PATH={programs}:$PATH\npip() {{ :; }}\n")
+    waits = 'trap "touch $OUT/stopped; exit" TERM; touch $OUT/started; sleep 60 & wait'
+    (programs / "codistill").write_text(f"#!/bin/sh\n{waits}\n")
+    (programs / "codistill").chmod(0o755)
+    env = os.environ | {"VENV": str(tmp_path), "OUT": str(tmp_path)}
+    with subprocess.Popen([ROOT / "launch" / "quickstart.sh", "text"], env=env) as job:
+        until((tmp_path / "started").exists)
+        job.terminate()
+    assert job.returncode == 143
+    until((tmp_path / "stopped").exists)
