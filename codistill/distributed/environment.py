@@ -46,19 +46,23 @@ class Launched(NamedTuple):
 def launched() -> Launched | None:
     """None for a process that was started by hand, or as the only task of `srun` or `mpiexec`."""
     env = os.environ
-    for launcher, names in _LAUNCHERS.items():
-        if names.rank in env and names.world_size in env:
-            rank, size = env[names.rank], env[names.world_size]
-            if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
-                raise InputError(
-                    f"the environment has {names.rank}={rank} and {names.world_size}={size}, "
-                    "which name no rank of a job; correct them, or unset them"
-                )
-            if launcher != "torchrun" and int(size) == 1:
-                return None
-            node = socket.gethostname()
-            if "GROUP_RANK" in env:  # torchrun's number for the node
-                node = f"{node}/{env['GROUP_RANK']}"
-            job = "-".join(env[name] for name in names.job if name in env)
-            return Launched(int(rank), int(size), int(env.get(names.local_rank, rank)), node, job)
-    return None
+    found = [each for each in _LAUNCHERS.values() if each.rank in env and each.world_size in env]
+    if not found:
+        return None
+    names = found[0]
+    rank, size = env[names.rank], env[names.world_size]
+    if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+        raise InputError(
+            f"the environment has {names.rank}={rank} and {names.world_size}={size}, "
+            "which name no rank of a job; correct them, or unset them"
+        )
+    if names != _LAUNCHERS["torchrun"] and int(size) == 1:
+        return None
+    # `srun --mpi=pmi2` sets MPICH's rank and size too, but only its own local rank.
+    agreeing = (each for each in found if (env[each.rank], env[each.world_size]) == (rank, size))
+    names = next((each for each in agreeing if each.local_rank in env), names)
+    node = socket.gethostname()
+    if "GROUP_RANK" in env:  # torchrun's number for the node
+        node = f"{node}/{env['GROUP_RANK']}"
+    job = "-".join(env[name] for name in names.job if name in env)
+    return Launched(int(rank), int(size), int(env.get(names.local_rank, rank)), node, job)

@@ -46,6 +46,15 @@ def test_a_slurm_batch_script_is_not_a_rank(monkeypatch):
     assert launched() is None
 
 
+def test_srun_with_pmi2_is_not_mpich(monkeypatch):
+    variables = environment("mpich", 16, 11) | environment("srun", 16, 11)
+    for name, value in (variables | {"SLURM_LOCALID": "3", "SLURM_JOB_ID": "7"}).items():
+        monkeypatch.setenv(name, value)
+    assert (launched().rank, launched().local_rank, launched().job) == (11, 3, "7")
+    monkeypatch.setenv("MPI_LOCALRANKID", "1")  # MPICH's mpiexec starts its helpers with srun.
+    assert (launched().local_rank, launched().job) == (1, "")
+
+
 def test_mpiexec_in_a_batch_job_ignores_slurms_steps(train):
     def env(rank):
         steps = {"SLURM_JOB_ID": "7"} | ({"SLURM_STEP_ID": "0"} if rank else {})
