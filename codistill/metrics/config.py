@@ -18,5 +18,4 @@ class MetricsConfig:
 
     @property
     def services(self) -> list[str]:
-        """The trackers that have a server."""
-        return sorted(set(self.report_to) - {"tensorboard"})
+        return sorted(set(self.report_to))

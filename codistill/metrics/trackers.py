@@ -16,15 +16,12 @@ from codistill.metrics import upload
 from codistill.metrics.config import MetricsConfig
 from codistill.metrics.jsonl import metrics_path
 from codistill.metrics.sinks import MetricsSink, Row
-from codistill.metrics.tensorboard import import_tensorboard
 
 _MOST_PATIENCE = 20.0
 
 
 def check_trackers(config: MetricsConfig) -> None:
     """This asks nothing of any server."""
-    if "tensorboard" in config.report_to:
-        import_tensorboard()
     for name in config.services:
         # A folder of logs named wandb would pass for a package, but it has no origin.
         if not getattr(find_spec(name), "origin", None):
@@ -51,7 +48,7 @@ class TrackerSink(MetricsSink):
         # Rows that a resumed job has dropped will come again, perhaps with other values.
         job.save(progress._replace(rows=min(progress.rows, _count_rows(run, team))))
         self.process = subprocess.Popen(
-            [sys.executable, "-m", upload.__name__, json.dumps(job)],
+            [sys.executable, "-m", upload.__name__],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -62,6 +59,8 @@ class TrackerSink(MetricsSink):
         assert self.process.stdin and self.process.stdout
         self.orders, self.notices = self.process.stdin, self.process.stdout
         os.set_blocking(self.notices.fileno(), False)
+        with suppress(BrokenPipeError):  # A long list of files would not fit in an argument.
+            self.orders.write(f"{json.dumps(job)}\n".encode())
 
     def write(self, step: int, row: Row) -> None:
         """The row is already in the file."""

@@ -1,7 +1,7 @@
 """The process that follows a team's metrics file, and passes its rows to a tracker.
 
-It prints a line for each notice. A line on its input says that the job has finished, and the end
-of its input says that the job has died.
+It prints a line for each notice. The first line of its input is its `Job`. A second says that the
+job has finished, and the end of its input says that the job has died.
 """
 
 import json
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from codistill.distributed.host import STOP_SIGNALS
 from codistill.errors import InputError
 from codistill.metrics.jsonl import metrics_path
-from codistill.metrics.services import SERVICES, Service
+from codistill.metrics.services import SERVICES, Service, Tracked
 from codistill.storage.files import read_json
 from codistill.storage.local import write_json
 
@@ -47,15 +47,16 @@ class Job(NamedTuple):
         return Path(self.run, "trackers", f"{self.name}.{self.team}.json")
 
     def progress(self) -> Progress:
-        """A record that cannot be read costs only a new run in the tracker."""
+        """A record that cannot be read or written costs only a new run in the tracker."""
         with suppress(InputError, OSError, KeyError, TypeError, ValueError):
             if (saved := read_json(self.record))["format"] == FORMAT_VERSION:
                 return Progress(saved["id"], int(saved["rows"]))
         return Progress()
 
     def save(self, progress: Progress) -> None:
-        self.record.parent.mkdir(exist_ok=True)
-        write_json(self.record, {"format": FORMAT_VERSION, **progress._asdict()})
+        with suppress(OSError):
+            self.record.parent.mkdir(exist_ok=True)
+            write_json(self.record, {"format": FORMAT_VERSION, **progress._asdict()})
 
 
 class Uploader:
@@ -65,20 +66,25 @@ class Uploader:
         self.offset = 0
 
     def catch_up(self) -> Service:
-        """Send every whole line that is new. After an error, this can be called again."""
+        """Send every whole line that is new. After an error, it looks for the run afresh."""
         job, run = self.job, Path(self.job.run)
+        service, self.service = self.service, None
         with metrics_path(run, job.team).open("rb") as file:
-            if self.service is None:
-                service = SERVICES[job.name](run, job.team, job.options or {}, self.progress.id)
+            if service is None:
+                sent = list(islice(file, self.progress.rows))
+                step = next((row["step"] for row in map(_numbers, reversed(sent)) if row), -1)
+                tracked = Tracked(run, job.team, job.options or {}, self.progress.id, int(step))
+                service, self.offset = SERVICES[job.name](tracked), sum(map(len, sent))
                 if service.id != self.progress.id:
+                    self.offset = 0
                     self._advance(Progress(service.id))
-                self.service, self.offset = service, sum(map(len, islice(file, self.progress.rows)))
             while True:
                 file.seek(self.offset)
                 lines = [line for line in islice(file, _ROWS_AT_ONCE) if line.endswith(b"\n")]
                 if not lines:
-                    return self.service
-                self.service.send([row for line in lines if (row := _numbers(line))])
+                    self.service = service
+                    return service
+                service.send([row for line in lines if (row := _numbers(line))])
                 self.offset += sum(map(len, lines))
                 self._advance(self.progress._replace(rows=self.progress.rows + len(lines)))
 
@@ -114,7 +120,7 @@ def main(job: Job) -> None:
             os.write(notices, f"{notice}\n".encode(errors="replace"))
 
     def await_end() -> None:
-        if os.read(0, 64):
+        if sys.stdin.readline():
             succeeded.set()
         ended.set()
         time.sleep(job.patience)
@@ -142,4 +148,4 @@ def main(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    main(Job(*json.loads(sys.argv[1])))
+    main(Job(*json.loads(sys.stdin.readline())))

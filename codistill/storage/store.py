@@ -29,7 +29,7 @@ class RemoteFile:
     def read(self, start: int, stop: int) -> bytes | None:
         """None if the file is no longer of this version."""
         try:
-            data, tag = request(self.url, lambda *file: _read_range(*file, start, stop))
+            data, tag = request(self.url, lambda fs, path: _read_range(fs, path, start, stop))
         except OSError:
             if self._is_current():
                 raise

@@ -20,7 +20,6 @@ from codistill.metrics.console import ConsoleSink
 from codistill.metrics.jsonl import JsonLinesSink
 from codistill.metrics.sinks import MetricsSink
 from codistill.metrics.status import StatusSink
-from codistill.metrics.tensorboard import TensorBoardSink
 from codistill.metrics.timers import Timers
 from codistill.metrics.trackers import TrackerSink
 from codistill.models.base import Bert
@@ -213,8 +212,6 @@ def build_sinks(
     sinks: list[MetricsSink] = [
         JsonLinesSink(run, team, state.phase, state.step, not state.phase_step)
     ]
-    if "tensorboard" in config.metrics.report_to:
-        sinks.append(TensorBoardSink(run, team, state.step))
     for name in config.metrics.services:
         sinks.append(TrackerSink(name, run, team, config.as_json(), config.parallel.timeout))
     if folder := config.distill.folder:

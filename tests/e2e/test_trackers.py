@@ -1,4 +1,4 @@
-"""`--report_to`, with a real MLflow server on loopback and with W&B offline."""
+"""`--report_to`, with a real MLflow server on loopback, and with W&B offline or against a mock."""
 
 import json
 import os
@@ -7,15 +7,19 @@ import struct
 import subprocess
 import sys
 import time
+from functools import partial
 from urllib.request import Request, urlopen
 
+import psutil
 import pytest
 from harness import flags, free_port, rows, snapshot, until
+from proxy import Proxy
 
 from codistill.cli.train import parse_train_config
 from codistill.experiments.methods import chosen_values
 from codistill.metrics import trackers
 from codistill.metrics.jsonl import JsonLinesSink
+from codistill.metrics.upload import Job, Progress
 from codistill.options.flags import as_flags
 
 QUIET = {
@@ -207,6 +211,109 @@ def test_a_crash_is_reported_and_repeated_steps_are_sent_again(tmp_path, server,
     job(1, 2.0)
     (run,) = tracked(server, "crash").values()
     assert run["losses"] == [(1, 1), (2, 1), (2, 2)] and run["info"]["status"] == "FAILED"
+
+
+def report(name, run, steps, loss=1.0, midway=lambda sink: None, **options):
+    """A job that writes a row at each step, and calls `midway` after the first."""
+    file = JsonLinesSink(run, 0, 1, steps[0] - 1, False)
+    sink = trackers.TrackerSink(name, run, 0, options, timeout=900)
+    sink.patience = 90
+    for step in steps:
+        file.write(step, {"loss": loss, "eval_mlm_loss/../a//": 1})
+        if step == steps[0]:
+            midway(sink)
+    sink.close(steps[-1])
+
+
+@pytest.mark.slow
+def test_mlflow_takes_changed_and_long_options(tmp_path, server, environment, caplog):
+    environment(MLFLOW_TRACKING_URI=server, MLFLOW_EXPERIMENT_NAME="changed")
+    report("mlflow", tmp_path, [1], max_steps=1, input_file=["shard"] * 30_000)
+    report("mlflow", tmp_path, [2], max_steps=2)
+    report("mlflow", tmp_path, [3], **{"a name that is refused!": 1})
+    (run,) = tracked(server, "changed").values()
+    assert run["losses"] == losses(tmp_path) and not caplog.text
+    assert {"key": "max_steps", "value": "1"} in run["data"]["params"]
+    assert {"key": "max_steps", "value": "2"} in run["data"]["tags"]
+
+
+@pytest.mark.slow
+def test_an_mlflow_run_that_is_deleted_meanwhile_is_replaced(tmp_path, server, environment):
+    def delete(sink):
+        until(lambda: sink.job.progress().rows)
+        ask(server, "runs/delete", run_id=(first := sink.job.progress().id))
+        with (tmp_path / "metrics.0.jsonl").open("a") as file:
+            file.write('{"step": 2, "loss": 1}\n')
+        until(lambda: sink.job.progress().id != first)
+
+    environment(MLFLOW_TRACKING_URI=server, MLFLOW_EXPERIMENT_NAME="deleted")
+    report("mlflow", tmp_path, [1], midway=delete)
+    (run,) = tracked(server, "deleted").values()
+    assert run["losses"] == [(1, 1), (2, 1)]
+
+
+def wandb_answer(status, request):
+    """Just enough of W&B's server, on which the run named `old` has been deleted."""
+    body = json.loads(request.body)
+    variables, data = body.get("variables"), {"viewer": {"entity": "me"}}
+    if body.get("operationName") == "UpsertBucket":
+        if variables["name"] == "old":
+            refusal = {"message": "run old was previously created and deleted; try a new run id"}
+            return status, json.dumps({"errors": [refusal]}).encode()
+        project = {"name": "codistill", "entity": {"name": "me"}}
+        data = {"upsertBucket": {"bucket": {"name": variables["name"], "project": project}}}
+    elif body.get("operationName") == "CreateRunFiles":
+        return 400, b"{}"
+    return 200, json.dumps({"data": data}).encode()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status", [410, 409])
+def test_a_deleted_wandb_run_is_replaced(tmp_path, environment, status):
+    with Proxy() as mock:
+        mock.answer = partial(wandb_answer, status)
+        environment(WANDB_MODE="online", WANDB_BASE_URL=mock.address, WANDB_API_KEY="0" * 40)
+        JsonLinesSink(tmp_path, 0, 1, 0, True).write(1, {"loss": 1.0})
+        Job("wandb", str(tmp_path), 0).save(Progress("old", 1))
+        report("wandb", tmp_path, [2], midway=lambda s: until(lambda: s.job.progress().rows == 2))
+    streams = (json.loads(each.body) for each in mock.requests if "file_stream" in each.path)
+    files = (each.get("files", {}).get("wandb-history.jsonl", {}) for each in streams)
+    assert [json.loads(row)["step"] for file in files for row in file.get("content", [])] == [1, 2]
+
+
+@pytest.mark.slow
+def test_wandb_goes_on_when_its_helper_process_dies(tmp_path, environment):
+    def kill(sink):
+        until(lambda: sink.job.progress().rows)
+        for child in psutil.Process(sink.process.pid).children():
+            child.kill()
+        for cut_short in tmp_path.glob("wandb/offline-run-*/*.wandb"):
+            cut_short.unlink()
+        time.sleep(1)
+        with (tmp_path / "metrics.0.jsonl").open("a") as file:
+            file.write('{"step": 2, "loss": 1}\n')
+        until(lambda: sink.job.progress().rows == 2)
+
+    environment()
+    report("wandb", tmp_path, [1], midway=kill)
+    assert offline_runs(tmp_path)[f"{tmp_path.name}/team.0"][-1][2] == [(2, 1)]
+
+
+@pytest.mark.slow
+def test_tensorboard_may_fail_and_shows_each_step_once(tmp_path, caplog):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for name in ("tensorboard", "trackers"):
+        (tmp_path / name).touch()
+    report("tensorboard", tmp_path, [1, 2])
+    assert "tensorboard is failing" in caplog.text and len(losses(tmp_path)) == 2
+    for name in ("tensorboard", "trackers"):
+        (tmp_path / name).unlink()
+    report("tensorboard", tmp_path, [3, 4, 5])
+    time.sleep(1)  # The files are ordered by the second in their names.
+    report("tensorboard", tmp_path, [4], loss=2.0)
+    events = EventAccumulator(str(tmp_path / "tensorboard" / "team.0")).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in events] == [(1, 1), (2, 1), (3, 1), (4, 2)]
 
 
 def test_what_a_tracker_lacks_is_named(refused, base_options, run, monkeypatch):
