@@ -83,7 +83,8 @@ def on_disk(system: Any) -> bool:
 
 
 def _cause(error: Exception) -> tuple[int, str]:
-    text = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
+    told = error.__cause__ if None in error.args else error  # Ceph's errors have only a code.
+    text = getattr(told, "strerror", None) or " ".join(str(told).split()) or type(told).__name__
     text = _USER_OR_QUERY.sub("", text)  # It may quote an endpoint, or a signed request.
     status = getattr(error, "status", None) or getattr(error, "code", None)
     if isinstance(error, PermissionError) or status in (401, 403) or _REFUSED.match(text):

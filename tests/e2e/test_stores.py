@@ -169,6 +169,13 @@ def test_a_shard_is_read_once_its_token_is_renewed(store, proxy, monkeypatch):
     assert "renew the credentials" in warnings[0]
 
 
+@on_s3
+def test_an_error_without_a_message_is_named_by_its_code(store, proxy):
+    proxy.answer = lambda request: (400, b"<Error><Code>InvalidArgument</Code><Message/></Error>")
+    with pytest.raises(OSError, match="InvalidArgument"):
+        store.write("a", b"a")
+
+
 @on_gcs
 @pytest.mark.parametrize("status", [401, 403])
 def test_lost_access_to_gcs_is_no_outage(store, proxy, status, monkeypatch):
