@@ -15,7 +15,7 @@ _TEXT = re.compile(
     r"(text|sentence|question)([ _]?[12ab])?|#[12] string|premise|hypothesis|passage|"
     r"tokens?|words?|form"
 )
-_SECOND_TEXT = re.compile(r"(2|[ _]b)$|#2|hypothesis")
+_SECOND_TEXT = re.compile(r"(\D2|[ _]b)$|#2|hypothesis")
 # The first of these patterns that any column has decides.
 _LABELS = (
     re.compile(r"(gold[ _])?labels?"),

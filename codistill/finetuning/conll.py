@@ -29,7 +29,8 @@ def is_conll(file: InputFile) -> bool:
     if not words or all(map(str.strip, lines)) or lines[0].startswith(('{"', "[{", "[\n")):
         return False
     first = _fields(words[0])
-    if sum(map(is_usual_name, first)) > 1 and not any(map(_WORD.fullmatch, first)):
+    tagged = any(map(_WORD.fullmatch, first)) or any("\tB-" in line for line in words)
+    if sum(map(is_usual_name, first)) > 1 and not tagged:
         return False  # A table of one-word texts.
     alike = sum(len(line.split()) == len(first) for line in words)
     return len(first) > 1 and alike > 0.9 * len(words)
@@ -80,27 +81,25 @@ def _rows(path: Path, text: list[str]) -> list[list[str]]:
 
 
 def _is_header(first: list[str], others: list[list[str]]) -> bool:
-    """It has the usual names, or something other than a tag above entities' tags."""
-    if not others or any(map(is_entity_tag, first[1:])):
+    """It has the usual names, or names that no word below has as its tags."""
+    if not others or any(map(is_entity_tag, first)):
         return False
     below = [Counter(row[at] for row in others if row != first) for at in range(len(first))]
     if any(name in column for name, column in list(zip(first, below, strict=True))[1:]):
         return False
-    above_tags = len(others) > 20 and any(map(marks_entities, below[1:]))
+    above_tags = any(len(others) > 10 * len(column) for column in below[1:])
     return above_tags or any(map(_WORD.fullmatch, first))
 
 
 def _usual_columns(columns: dict[str, Counter[str]]) -> tuple[str, str]:
     """The words and the tags. Either is empty if that is not clear.
 
-    The tags are the last column of entities, as in CoNLL-2003. But one that only repeats an
-    earlier one's types holds nested entities, as in GermEval.
+    The tags are the first column of entities, since GermEval's second holds nested ones. Chunks
+    come before them in CoNLL-2003, and count only if there is nothing else.
     """
-    label, earlier = "", set[str]()
-    for name in (name for name, tags in columns.items() if marks_entities(tags)):
-        kinds = {kind for part, kind in map(split_tag, columns[name]) if part != "O"}
-        if not label or (kinds and not kinds & earlier):
-            label, earlier = name, kinds
+    marked = [name for name, tags in columns.items() if marks_entities(tags)]
+    kinds = {name: {split_tag(tag)[1] for tag in columns[name]} - {""} for name in marked}
+    label = min(marked, key=lambda name: (not kinds[name], "NP" in kinds[name]), default="")
     others = [name for name in columns if name != label] or [label]
     text = next(filter(_WORD.fullmatch, others), others[0])
     varied = [name for name in others if name != text and len(columns[name]) > 1]

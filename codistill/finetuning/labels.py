@@ -57,6 +57,15 @@ def as_number(value: Any, decimal: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
+def is_sum(last: Any, earlier: Sequence[Any]) -> bool:
+    for mark in _NUMBERS:
+        if (total := as_number(last, mark)) and len(earlier) > 5:
+            numbers = (as_number(value, mark) or 0 for value in earlier)
+            if math.isclose(total, sum(numbers), rel_tol=1e-3):
+                return True
+    return False
+
+
 def infer_decimal(values: Sequence[Any], place: str) -> str:
     """The mark with which more of them are numbers."""
     texts = {value.strip() for value in values if isinstance(value, str)}
@@ -112,7 +121,8 @@ def _several_labels(counts: Counter[str], numeric: bool) -> str | None:
     joined = [text for text in counts if len(parts[text]) > 1]
     if numeric:  # A decimal comma joins digits too.
         found = [text for text in joined if all(part in counts for part in parts[text])]
-        return min(found) if len(found) > 0.8 * len(joined) else None
+        halves = all(text.endswith(",5") for text in joined)
+        return min(found) if len(found) > 0.8 * len(joined) and not halves else None
     found = [text for text in joined if all(uses[part] > 1 for part in parts[text])]
     for text in counts:
         if len(items := as_list(text)) > 1 and (text[0] == "[" or counts.keys() >= set(items)):

@@ -50,8 +50,17 @@ def _read_delimited(file: InputFile, config: TaskConfig) -> Table:
     quoting = "none" if top.dialect.get("quoting") == csv.QUOTE_NONE else "csv"
     about = f"a table with --delimiter {top.dialect['delimiter']!r} --quoting {quoting} "
     about += f"--{'header' if header else 'no_header'}, from line {top.line + 1}"
-    if joined := sum(any("\n" in field for field in row) for row in rows):
-        about += f", in which quotes carry {joined:,} row(s) over several lines"
+    if joined := [field for row in rows for field in row if "\n" in field]:
+        about += f", in which quotes carry {len(joined):,} field(s) over several lines"
+        firsts, lasts = ({row[at] for row in rows} - {""} for at in (0, -1))
+        for field in () if config.quoting else joined:
+            lines = [line.split(top.dialect["delimiter"]) for line in field.split("\n")]
+            ends = all(len(line) > 1 and line[-1] in lasts for line in lines[:-1])
+            if ends or all(len(line) > 1 and line[0] in firsts for line in lines[1:]):
+                raise InputError(
+                    f"{file.path}: quotes join what look like {len(lines)} rows, from "
+                    f"{field[:40]!r}; give --quoting none if they are rows, or else --quoting csv"
+                )
     names = column_names(top.names, header)
     return Table(file.path, {n: [row[at] for row in rows] for at, n in enumerate(names)}, about)
 

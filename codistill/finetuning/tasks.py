@@ -88,6 +88,7 @@ def read_task(config: TaskConfig) -> Task:
     skipped = set(map(as_text, config.skip_labels))
     if kind == "classification" and not skipped and not {"-", "-1"} & set(names):
         skipped = labels.infer_skipped(Counter(map(as_text, values)), bool(names), place)
+    readers: list[Callable[[Any], Any]]
     if kind == "regression":
         decimal = config.decimal or labels.infer_decimal(values, place)
         readers = [partial(_score, decimal=decimal)] * 2
@@ -120,8 +121,9 @@ def _rows(table: Table, texts: list[str], label: str) -> dict[int, tuple[Any, ..
     rows = dict(enumerate(zip(*(table.columns[name] for name in own), strict=True), 1))
     *earlier, last = table.columns[own[-1]]
     cells = (str(column[-1]) for name, column in table.columns.items() if name != own[-1])
-    if earlier and last not in earlier and (word := next(filter(_TOTALS.fullmatch, cells), None)):
-        logger.warning(f"{table.path}: the last row is left out, as totals: {word!r}, {last!r}")
+    unlike = bool(earlier) and last not in earlier
+    if unlike and (any(map(_TOTALS.fullmatch, cells)) or labels.is_sum(last, earlier)):
+        logger.warning(f"{table.path}: the last row, labelled {last!r}, is left out as totals")
         rows.popitem()
     return rows
 

@@ -146,6 +146,7 @@ def test_a_pair_keeps_its_order_whatever_the_columns_order(read):
         ("a.tsv", "text\tlabel\na\t2,7\nb\t2\nc\t7\n", "several labels"),
         ("a.jsonl", '{"text": "a", "labels": ["x", "y"]}\n{"text": "b", "labels": []}', "several"),
         ("a.csv", "text;score\na;1.200\nb;950\n", "give --decimal"),
+        ("a.csv", 'text,label\n"a,x\nb,y\nc",x\nd,y\n', "look like 3 rows"),
         ("a.csv", "text,rude,sad\na,0,1\nb,1,1\n", "a row cannot have several labels"),
         ("a.csv", "word,tag\nRome,B-loc\nfell,O\n", "tags one word a row"),
         ("a.conll", "dogs NNS dog\nran VBD run\n", "name it with --label_column"),
@@ -175,7 +176,7 @@ def test_in_a_tsv_quotes_do_not_join_rows(read, row, before):
 def test_a_tsv_that_pandas_quoted_keeps_its_line_breaks(read):
     task = read("a.tsv", 'text\tlabel\n"one\n""two"""\tx\nthree\ty\n')
     assert task.train.texts == [['one\n"two"'], ["three"]]
-    assert "quotes carry 1 row(s) over several lines" in task.train.about
+    assert "quotes carry 1 field(s) over several lines" in task.train.about
 
 
 def test_flags_overrule_the_dialect(read):
@@ -209,7 +210,12 @@ def test_rows_with_no_agreed_label_are_left_out(read, caplog, labels, kept):
 @pytest.mark.parametrize("labels", [("0", "1", "57"), ("0.5", "1.5", "2.0"), ("x", "y", "")])
 def test_a_row_of_totals_is_named_and_left_out(read, caplog, labels):
     task = read("a.csv", "text,label\na,{}\nb,{}\nTotal,{}\n".format(*labels))
-    assert len(task.train.texts) == 2 and "left out, as totals: 'Total'" in caplog.text
+    assert len(task.train.texts) == 2 and "is left out as totals" in caplog.text
+
+
+def test_a_sum_is_known_in_any_language(read):
+    rows = "".join(f"a;{n},5\n" for n in range(6))
+    assert read("a.csv", f"text;score\n{rows}Summe;18,0\n").train.labels[-1] == 5.5
 
 
 def test_a_stray_label_is_named_and_can_be_left_out(read, caplog):
@@ -223,7 +229,7 @@ def test_a_stray_label_is_named_and_can_be_left_out(read, caplog):
     [
         (["1,200", "950.5"], {}, [1200, 950.5]),
         (["1.200", "950,5", "1.000,25"], {}, [1200, 950.5, 1000.25]),
-        (["1,5", "2,5", "3"], {}, [1.5, 2.5, 3]),
+        (["1,5", "1", "5"], {}, [1.5, 1, 5]),
         (["1\u202f200,5", "−0,250"], {}, [1200.5, -0.25]),
         (["$1,200.50", "$3"], {}, [1200.5, 3]),
         (["12.5%", "50%"], {}, [0.125, 0.5]),
@@ -256,6 +262,8 @@ def test_entities_have_f1_in_every_scheme_and_format(read, tags, form):
     [
         ("#\thttp://example.org [2009]\n", "{n}\t{word}\t{tag}\t{nested}"),
         ("", "{n}\t{word}\t{tag}\tO"),
+        ("", "{n}\t{word}\t{tag}\tB-OTHderiv"),
+        ("text\tlabel\n", "{word}\t{tag}"),
         ("", "{tag}\t{word}"),
         ("", "{word} {tag} 0.9{n}"),
         ("word\ttag\n", "{word}\t{tag}"),

@@ -61,8 +61,8 @@ def rebuilt(stored: Tokenizer, settings: Settings) -> Tokenizer:
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer
-    steps = stored.normalizer if isinstance(stored.normalizer, normalizers.Sequence) else None
-    for step in steps or [stored.normalizer]:
+    steps: Any = stored.normalizer
+    for step in steps if isinstance(stored.normalizer, normalizers.Sequence) else [steps]:
         if isinstance(step, normalizers.Precompiled):
             tokenizer.normalizer = step
     scheme = "always" if settings.get("add_prefix_space", True) else "never"

@@ -72,40 +72,45 @@ def _read(path: Path, model: dict[str, Any], lowercase: bool | None) -> Vocabula
     if defined and family == "modernbert" and kind:  # transformers trusts no class beside one.
         name, kind = name if kind is models.Model else AS_DEFINED, models.Model
     foreign = family and family not in CLASS_OF_MODEL and (defined or not stated)
-    added = _added_tokens(settings, folder)
-    tokens: Sequence[str] = ()
     if not kind or foreign or (not defined and _has(folder, *SLOW_TOKENIZER_FILES)):
         tokenizer = _loaded_by_transformers(folder, str(stated or "tokenizer"), settings)
-        name, added = name if stated else AS_DEFINED, []
-    else:
-        if defined:
-            tokenizer = _parsed(path)
-        else:
-            tokens = _listed(path, settings)
-            tokenizer = Tokenizer(models.WordPiece({token: n for n, token in enumerate(tokens)}))
-            if not stated or kind is models.Model:
-                name, kind = BERT, models.WordPiece
-        if not isinstance(tokenizer.model, kind):
+        return _finished(tokenizer, settings, name if stated else AS_DEFINED, path, lowercase)
+    tokens = [] if defined else _listed(path, settings)
+    if tokens and (not stated or kind is models.Model):
+        name, kind = BERT, models.WordPiece
+    ids = {token: at for at, token in enumerate(tokens)}
+    tokenizer = _parsed(path) if defined else Tokenizer(models.WordPiece(ids))
+    if not isinstance(tokenizer.model, kind):
+        raise InputError(
+            f"{path} is {type(tokenizer.model).__name__}, but transformers would read it as a "
+            f"{name}, which is {kind.__name__}; set the right tokenizer_class in "
+            f"{folder / SETTINGS_FILE}, which for a tokenizer.json is {AS_DEFINED}"
+        )
+    if kind is models.WordPiece and settings.get("do_lower_case") is None:
+        lowers = getattr(tokenizer.normalizer, "lowercase", False)
+        settings["do_lower_case"] = lowers or _is_uncased(tokenizer.get_vocab(), path)
+        if not settings["do_lower_case"] and (stated or family):
             raise InputError(
-                f"{path} is {type(tokenizer.model).__name__}, but transformers would read it as a "
-                f"{name}, which is {kind.__name__}; set the right tokenizer_class in "
-                f"{folder / SETTINGS_FILE}, which for a tokenizer.json is {AS_DEFINED}"
+                f"{path} is cased, but transformers would lower-case its text; say which is "
+                f'right with {{"do_lower_case": false}} or true in {folder / SETTINGS_FILE}'
             )
-        if kind is models.WordPiece and settings.get("do_lower_case") is None:
-            lowers = getattr(tokenizer.normalizer, "lowercase", False)
-            settings["do_lower_case"] = lowers or _is_uncased(tokenizer.get_vocab(), path)
-            if not settings["do_lower_case"] and (stated or family):
-                raise InputError(
-                    f"{path} is cased, but transformers would lower-case its text; say which is "
-                    f'right with {{"do_lower_case": false}} or true in {folder / SETTINGS_FILE}'
-                )
-        if "added_tokens_decoder" not in settings:
-            added = [*tokenizer.get_added_tokens_decoder().items(), *added]
-        if kind is not models.Model:
-            tokenizer = classes.rebuilt(tokenizer, settings)
-    tokenizer.add_tokens([token for _, token in sorted(dict(added[::-1]).items())])
+    added = _added_tokens(tokenizer, settings, folder)
+    if kind is not models.Model:
+        tokenizer = classes.rebuilt(tokenizer, settings)
+    tokenizer.add_tokens([added[number] for number in sorted(added)])
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     tokenizer.add_tokens([t for t in _named_tokens(settings) if t.content not in known])
+    return _finished(tokenizer, settings, name, path, lowercase, tokens)
+
+
+def _finished(
+    tokenizer: Tokenizer,
+    settings: Settings,
+    name: str,
+    path: Path,
+    lowercase: bool | None,
+    tokens: Sequence[str] = (),
+) -> Vocabulary:
     if lowercase is not None and hasattr(tokenizer.normalizer, "lowercase"):
         tokenizer.normalizer.lowercase = lowercase
     passing = ("_file", "_path", "_map", "_decoder")
@@ -136,14 +141,15 @@ def _read_settings(folder: Path, lowercase: bool | None) -> Settings:
     return settings if lowercase is None else settings | {"do_lower_case": lowercase}
 
 
-def _added_tokens(settings: Settings, folder: Path) -> list[tuple[int, AddedToken]]:
-    """By id, those that the files beside a tokenizer add to it."""
+def _added_tokens(stored: Tokenizer, settings: Settings, folder: Path) -> dict[int, AddedToken]:
+    """By id. A list in the settings overrules the other files."""
     try:
         if "added_tokens_decoder" in settings:
-            return [(int(n), _token(each)) for n, each in settings["added_tokens_decoder"].items()]
+            return {int(n): _token(each) for n, each in settings["added_tokens_decoder"].items()}
         special = {token.content: token for token in _named_tokens(settings)}
         older = _optional(folder / "added_tokens.json").items()
-        return [(int(n), special.get(text) or AddedToken(text)) for text, n in older]
+        added = {int(n): special.get(text) or AddedToken(text) for text, n in older}
+        return added | stored.get_added_tokens_decoder()
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder} does not list its added tokens rightly: {error}") from error
 
@@ -154,8 +160,8 @@ def _named_tokens(settings: Settings) -> list[AddedToken]:
     roles += [key for key in settings if key.endswith("_token") and key not in roles]
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     named = [*map(settings.get, roles), *(extra.values() if isinstance(extra, dict) else extra)]
-    entries = [{"content": each} if isinstance(each, str) else each for each in named]
-    return [_token(each | {"special": True}) for each in entries if isinstance(each, dict)]
+    entries = [each if isinstance(each, dict) else {"content": each} for each in named]
+    return [_token(e | {"special": True}) for e in entries if isinstance(e.get("content"), str)]
 
 
 def _token(entry: dict[str, Any]) -> AddedToken:

@@ -63,12 +63,12 @@ class Vocabulary:
         added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         tokenizer.add_special_tokens([token for token in special.values() if token not in added])
         if not tokenizer.num_special_tokens_to_add(False):
-            frame = [(special[role], ids[special[role]]) for role in ("sep_token", "cls_token")]
+            last, first = ((special[key], ids[special[key]]) for key in ("sep_token", "cls_token"))
             if settings.get("tokenizer_class", "").startswith(_LIKE_ROBERTA):
                 spaced = bool(settings.get("add_prefix_space"))
-                tokenizer.post_processor = processors.RobertaProcessing(*frame, True, spaced)
+                tokenizer.post_processor = processors.RobertaProcessing(last, first, True, spaced)
             else:
-                tokenizer.post_processor = processors.BertProcessing(*frame)
+                tokenizer.post_processor = processors.BertProcessing(last, first)
         tokens = [*listed, *[""] * (max(ids.values()) + 1 - len(listed))]
         for token in sorted(ids):  # Two may share an id, and their order varies from run to run.
             tokens[ids[token]] = token
