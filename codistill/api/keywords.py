@@ -26,12 +26,16 @@ class PrepareFlags(TypedDict, total=False):
     short_seq_prob: float | None
     dupe_factor: int | None
     test_fraction: float | None
+    dedup: Literal["none", "exact", "near"] | None
     text_layout: Literal["auto", "wrapped", "sentences", "paragraphs"] | None
     text_key: Text | None
     encoding: Text | None
     encoding_errors: Literal["strict", "replace"] | None
     seed: int | None
     num_workers: int | None
+    num_tasks: int | None
+    task_id: int | None
+    ray_address: Text | None
 
 
 class TrainFlags(TypedDict, total=False):

@@ -4,6 +4,10 @@ For example, with a new tokenizer that suits the text, or with a published model
 
   codistill prepare my_corpus --output_dir shards
   codistill prepare my_corpus --output_dir shards --tokenizer FacebookAI/roberta-base
+
+After a kill, the same command does what is left. To share the work among machines:
+
+  codistill prepare s3://bucket/text --output_dir s3://bucket/shards --num_tasks 64 --task_id 0
 """
 
 from collections.abc import Sequence

@@ -27,6 +27,8 @@ class Output:
         self.config, self.watchdog, self.context = config, watchdog, watchdog.context
         self.folder = config.checkpoint.output_dir
         self.probe = self.folder / f".job-{self.context.job_id}"
+        self.tenders = [0]
+        """The ranks that each look after a copy of the folder."""
 
     def open(self, stack: ExitStack) -> None:
         """Make the folder ready to be read. Rank 0 has locked it."""
@@ -58,7 +60,6 @@ class MirroredOutput(Output):
     def __init__(self, config: TrainConfig, watchdog: Watchdog, url: URL) -> None:
         super().__init__(config, watchdog)
         self.run = StoredRun(url)
-        self.tenders: list[int] = []
         self.downloaded: dict[str, str] = {}
         self.mirror: Mirror | None = None
         self.previous: str | None = None
@@ -141,11 +142,6 @@ class MirroredOutput(Output):
         if tends and not first:
             taken = f"another job is running in {self.run.url}; stop it, or use a new --output_dir"
             stack.enter_context(lock(self.folder / ".lock", taken))
-        if self.config.data.text and len(self.tenders) > 1:
-            raise InputError(
-                "--text needs a folder that all nodes share; run `codistill prepare` with a URL as "
-                "its --output_dir, and give that as --input_file"
-            )
 
     def _previous_job(self) -> str | None:
         if "" in list_files(self.run.url, deep=False):

@@ -21,7 +21,7 @@ from codistill.job.describe import describe
 from codistill.job.exchange import joining_exchange
 from codistill.job.final_model import check_export_place, export_once, exports, set_export_aside
 from codistill.job.output import build_output
-from codistill.job.text import prepare_on_first_rank
+from codistill.job.text import prepare_on
 from codistill.metrics.trackers import TrackerSink, unsent_rows
 from codistill.plan.forecast import check_memory
 from codistill.spec.run import RunSpec, build_run_spec, reached_target
@@ -69,7 +69,7 @@ def _train(config: TrainConfig) -> bool:
         if first and exports(config):
             check_export_place(config)
         if config.data.text:
-            config = prepare_on_first_rank(config, watchdog)
+            config = prepare_on(output.tenders, config, watchdog)
         watchdog.waiting_for("the shards and snapshots to be checked")
         with named_as(named, run):
             spec = build_run_spec(config, context.world_size, context.device, among_ranks)

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -14,12 +13,17 @@ import numpy as np
 from codistill.checkpoint.search import committed
 from codistill.compat.loading import LegacyHints
 from codistill.config import TrainConfig
+from codistill.data.prepare.chunks import Chunk
 from codistill.data.prepare.config import PrepareConfig
+from codistill.data.prepare.plan import documents_in
 from codistill.data.prepare.run import prepare
+from codistill.data.prepare.split import batched, measure, passages
 from codistill.data.shards.tokens import SUFFIX, Header
 from codistill.data.text.documents import find_text_files
+from codistill.data.text.parts import WHOLE
 from codistill.data.tokenizer.finding import find_vocabulary, open_vocabulary
 from codistill.data.tokenizer.vocabulary import Vocabulary
+from codistill.data.tokenizer.words import WordCache
 from codistill.distributed.watchdog import Watchdog
 from codistill.errors import InputError
 from codistill.models.config import read_config
@@ -30,7 +34,7 @@ from codistill.storage.local import await_file, write_text
 from codistill.storage.outputs import holds
 
 _SHARDS = "shards"
-_WHOLE = ".prepared"
+_DIGEST = ".prepared"
 """In a finished folder of shards. It holds a digest of their text, and of how that was read."""
 _USUAL_LENGTH = 512
 _TOKENS_PER_WIDTH = 64
@@ -64,7 +68,7 @@ def _shards(
     data, run = config.data, config.checkpoint.output_dir
     files = find_text_files(paths, exclude=run, encoding=data.encoding)
     text = _digest([*map(_contents, files), data.text_key, data.encoding, data.encoding_errors])
-    made = {marker.parent: marker.read_text() for marker in run.glob(f"{_SHARDS}/*/*/{_WHOLE}")}
+    made = {marker.parent: marker.read_text() for marker in run.glob(f"{_SHARDS}/*/*/{_DIGEST}")}
     if vocabulary:
         made = {each: made[each] for each in sorted(made) if _is_in(each, vocabulary)}
         for folder in (each for each in made if made[each] == text):
@@ -89,17 +93,14 @@ def _shards(
         origins={name: config.origin(name) for name in ("text_key", "encoding", "encoding_errors")},
     )
     # Shards with no digest may hold other text out, so a run that began on them must keep them.
-    for older in (each for each in made if vocabulary and not made[each]):
-        with tempfile.TemporaryDirectory() as scratch:  # Holding text out may drop some lines.
-            prepare(replace(how, output_dir=Path(scratch), test_fraction=0), vocabulary, files)
-            same = _token_counts(older) == _token_counts(Path(scratch))
-        if same:
+    for older in (each for each in made if not made[each]):
+        if vocabulary and _token_counts(older) == _text_counts(how, files, vocabulary):
             if root == run:
-                write_text(older / _WHOLE, text)
+                write_text(older / _DIGEST, text)
             return older
     if not holds(folder, f"corpus_training_0{SUFFIX}"):  # A job may have died just after this.
-        print(f"{folder}: {prepare(how, vocabulary, files, most)}", flush=True)
-    write_text(folder / _WHOLE, text)
+        print(f"{folder}: {prepare(how, vocabulary, files, most, text)}", flush=True)
+    write_text(folder / _DIGEST, text)
     return folder
 
 
@@ -129,6 +130,15 @@ def _token_counts(folder: Path) -> Counter[int]:
     return counts
 
 
+def _text_counts(how: PrepareConfig, files: list[Path], vocabulary: Vocabulary) -> Counter[int]:
+    text, words = Chunk([(file, WHOLE) for file in files], 0), WordCache(vocabulary)
+    counts: Counter[int] = Counter()
+    for batch in batched(passages(documents_in(text, how), measure(documents_in(text, how)))):
+        for tokens in words.encode([passage.text for passage in batch]):
+            counts.update(tokens)
+    return counts
+
+
 def _most_tokens(config: TrainConfig) -> int:
     """The largest new vocabulary that suits every team's model."""
     if config.init.config_file is None:
@@ -141,24 +151,33 @@ def _most_tokens(config: TrainConfig) -> int:
     return min(sizes)
 
 
-def prepare_on_first_rank(config: TrainConfig, watchdog: Watchdog) -> TrainConfig:
-    """Every rank calls this. It may outlast `--timeout`, for as long as the first rank is alive."""
-    first, store = watchdog.context.rank == 0, watchdog.new_store()
+def prepare_on(ranks: Sequence[int], config: TrainConfig, watchdog: Watchdog) -> TrainConfig:
+    """Each of `ranks` has a copy of the output folder to itself, and makes the same shards there.
+
+    Every rank calls this. It may outlast `--timeout`, for as long as those ranks are alive.
+    """
+    me, store = watchdog.context.rank, watchdog.new_store()
 
     def wait() -> None:
-        heard = None
-        while not store.check(["text/prepared"]):
-            if heard != (heard := store.add("text/heartbeat", int(first))):
-                watchdog.waiting_for("rank 0 to prepare the text")
-            time.sleep(_POLL_SECONDS if first else 10 * _POLL_SECONDS)
+        heard: dict[int, int] = {}
+        while busy := [rank for rank in ranks if not store.check([f"text/prepared/{rank}"])]:
+            beats = {rank: store.add(f"text/heartbeat/{rank}", int(rank == me)) for rank in busy}
+            if all(beats[rank] != heard.get(rank) for rank in busy):
+                watchdog.waiting_for(f"rank {busy[0]} to prepare the text")
+                heard = beats
+            time.sleep(_POLL_SECONDS if me in busy else 10 * _POLL_SECONDS)
 
     (waiter := Thread(target=wait, daemon=True)).start()
-    if first:
-        watchdog.new_store().set("text/prepared", with_prepared_text(config).data.input_file)
+    if me in ranks:
+        watchdog.new_store().set(f"text/prepared/{me}", with_prepared_text(config).data.input_file)
     waiter.join()
-    config = replace(config, input_file=store.get("text/prepared").decode())
+    first, *others = (store.get(f"text/prepared/{rank}").decode() for rank in ranks)
+    for rank, folders in zip(ranks[1:], others, strict=True):
+        if folders != first:  # Their names hold a digest of the text.
+            raise InputError(f"--text has other contents on rank {rank}'s node than on rank 0's")
+    config = replace(config, input_file=first)
     for folder in config.data.sources:
-        await_file(Path(folder, _WHOLE))
+        await_file(Path(folder, _DIGEST))
     return config
 
 

@@ -124,8 +124,10 @@ def flat_name(field: Field) -> str:
 
 def value_type(field: Field) -> Any:
     """The type of one value, without any `| None` or `tuple[...]`. A `Location`'s is `URL`."""
-    wrapped = typing.get_origin(field.type) in (types.UnionType, typing.Union, tuple)
-    return typing.get_args(field.type)[0] if wrapped else field.type
+    kind: Any = field.type
+    while typing.get_origin(kind) in (types.UnionType, typing.Union, tuple):
+        kind = typing.get_args(kind)[0]
+    return kind
 
 
 def choices(field: Field) -> list[str]:

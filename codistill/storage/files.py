@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 from xopen import xopen
 
 from codistill.errors import InputError, warn_once
+from codistill.storage.clients import request
+from codistill.storage.urls import Location
 
 MAX_LINE_CHARACTERS = 1 << 26
 MAX_TYPED_CHARACTERS = 1 << 25
@@ -41,7 +43,7 @@ class Encoding(NamedTuple):
 
 
 @contextmanager
-def _blamed(path: Path) -> Iterator[None]:
+def _blamed(path: Location) -> Iterator[None]:
     """Blame the file for a failure. Every decompressor and parser has its own kinds of error."""
     try:
         yield
@@ -56,12 +58,24 @@ def _blamed(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {cause}") from error
 
 
+def can_seek(path: Location) -> bool:
+    """A web server need not serve a part of a file."""
+    return not str(path).startswith(("http://", "https://"))
+
+
+def open_stored(path: Location) -> io.BufferedReader:
+    """A file's bytes as they are stored. One at a URL is fetched as it is read."""
+    if isinstance(path, Path):  # A descriptor has no name, so xopen goes by the content.
+        return open(os.open(path, os.O_RDONLY), "rb")
+    size = SAMPLE_BYTES if can_seek(path) else 0
+    return io.BufferedReader(request(path, lambda system, name: system.open(name, block_size=size)))
+
+
 @contextmanager
-def _decompressed(path: Path) -> Iterator[Any]:
-    # A descriptor has no name, so xopen goes by the content and not by the suffix.
+def _decompressed(path: Location) -> Iterator[Any]:
     with (
         _blamed(path),
-        open(os.open(path, os.O_RDONLY), "rb") as stored,
+        open_stored(path) as stored,
         xopen(stored, "rb", threads=0) as content,
     ):
         yield content
@@ -75,13 +89,13 @@ def is_binary(head: bytes, encoding: Encoding) -> bool:
     return len(_CONTROLS.findall(text)) > 0.01 * len(text)
 
 
-def read_head(path: Path) -> bytes:
+def read_head(path: Location) -> bytes:
     """The first few kilobytes of a file, decompressed."""
     with _decompressed(path) as content:
         return content.read(1 << 13)
 
 
-def content_suffix(path: Path) -> str:
+def content_suffix(path: Location) -> str:
     """The suffix that says what a file holds: `.csv` for `A.CSV.gz`."""
     return os.path.splitext(_COMPRESSED.sub("", path.name.lower()))[1]
 
@@ -89,8 +103,8 @@ def content_suffix(path: Path) -> str:
 class InputFile:
     """An open file whose start can be examined before it is read, as a pipe's must be."""
 
-    def __init__(self, path: Path, content: Any, encoding: Encoding | None) -> None:
-        self.path, self._encoding = path, encoding
+    def __init__(self, path: Any, content: Any, encoding: Encoding | None) -> None:
+        self.path, self.encoding = path, encoding
         self.binary: Any = io.BufferedReader(content, SAMPLE_BYTES)
         self.head: bytes = self.binary.peek()
 
@@ -104,7 +118,7 @@ class InputFile:
 
     def _decoded(self, blocks: Iterable[bytes]) -> Iterator[str]:
         """An empty block is the end of the file."""
-        encoding, line = self._encoding or Encoding(), 1
+        encoding, line = self.encoding or Encoding(), 1
         codec = codecs.getincrementaldecoder(encoding.codec)(encoding.errors)
         decoder = io.IncrementalNewlineDecoder(codec, translate=True)
         for block in blocks:
@@ -126,10 +140,10 @@ class InputFile:
                 yield text
 
     def _not_text(self, line: int, fault: str, replaceable: bool) -> InputError:
-        if self._encoding is None:
+        if self.encoding is None:
             name, remedy = "UTF-8", "save the file as UTF-8, since --encoding does not apply to it"
         else:
-            name = self._encoding.name or "UTF-8"
+            name = self.encoding.name or "UTF-8"
             remedy = "name the file's encoding with --encoding, such as cp1252 or utf-16"
             if replaceable:
                 remedy += ", or read on with --encoding_errors replace"
@@ -157,7 +171,7 @@ class InputFile:
 
 
 @contextmanager
-def open_input(path: Path, encoding: Encoding | None = None) -> Iterator[InputFile]:
+def open_input(path: Location, encoding: Encoding | None = None) -> Iterator[InputFile]:
     """Open a file or a pipe, which may be compressed with gzip, zstd, bzip2 or xz."""
     with _decompressed(path) as content:
         yield InputFile(path, content, encoding)

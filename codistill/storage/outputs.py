@@ -32,7 +32,7 @@ def output_folder(place: Location, shared: bool = False) -> Iterator[Path]:
     One job at a time may do this. `place` must be empty, unless it is a local folder that may be
     `shared` with files of other names.
     """
-    claim = Claim(Store(place), _manifest(place), uuid.uuid4().hex, temporary=True)
+    claim = Claim(Store(place), manifest_name(place), uuid.uuid4().hex, temporary=True)
     if isinstance(place, Path):
         work = place / STAGING
     else:
@@ -44,7 +44,7 @@ def output_folder(place: Location, shared: bool = False) -> Iterator[Path]:
             with ExitStack() as stack:
                 _begin(claim, shared, stack)
                 scratch.mkdir()
-                with _blaming(place, scratch):
+                with blaming(place, scratch):
                     yield scratch
                 for hidden in scratch.glob(".*"):
                     remove_scratch(hidden)
@@ -64,11 +64,11 @@ def output_folder(place: Location, shared: bool = False) -> Iterator[Path]:
 def holds(place: Location, *names: str) -> bool:
     """Whether a folder that `output_folder` wrote is whole, and has these files."""
     store = Store(place)
-    return all(map(store.exists, names)) and not store.exists(_manifest(place))
+    return all(map(store.exists, names)) and not store.exists(manifest_name(place))
 
 
 def check_whole(folder: Path) -> None:
-    if (folder / _manifest(folder)).exists():
+    if (folder / manifest_name(folder)).exists():
         raise _unfinished(folder, "written")
 
 
@@ -205,7 +205,7 @@ def _is_alive(store: Store) -> bool:
 
 
 @contextmanager
-def _blaming(place: Location, scratch: Path) -> Iterator[None]:
+def blaming(place: Location, scratch: Path) -> Iterator[None]:
     """Name the folder whose disk failed, and not a scratch file that is gone."""
     try:
         yield
@@ -216,7 +216,7 @@ def _blaming(place: Location, scratch: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, str(folder)) from error
 
 
-def _manifest(place: Location) -> str:
+def manifest_name(place: Location) -> str:
     return STAGING if isinstance(place, URL) else f"{STAGING}/manifest.json"
 
 

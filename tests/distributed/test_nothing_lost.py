@@ -16,8 +16,7 @@ from conftest import documents, prepare, write_documents
 from harness import Ranks, flags, rows, snapshot, until
 
 from codistill.cli import main
-from codistill.data.prepare.examples import ShardMaker
-from codistill.storage import local as storage
+from codistill.data.prepare import examples
 
 
 def contents(folder):
@@ -104,18 +103,17 @@ def command(rank, hook, argv):
 
 
 def stall():
-    ShardMaker.tokenise = lambda *_: time.sleep(1000)
+    examples._tokenise = lambda *_: time.sleep(1000)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_second_prepare_is_refused_and_a_stopped_one_leaves_nothing(
-    tmp_path, assets, refused, monkeypatch, number
+def test_another_prepare_is_refused_and_a_stopped_one_leaves_nothing(
+    tmp_path, assets, refused, number
 ):
-    monkeypatch.setattr(storage, "SETTLE_SECONDS", 0)
     argv = ["prepare", assets / "text.txt", *flags(output_dir=tmp_path, vocab_size=101)]
     first = Ranks(1, command, stall, argv)
     until(lambda: any(path.stat().st_size for path in tmp_path.rglob(".passages")))
-    assert f"another job is writing {tmp_path}" in refused(*argv)
+    assert f"another job is writing {tmp_path}" in refused(*argv, "--seed=1")
     first.signal(0, number)
     first.wait()
     assert bool(os.listdir(tmp_path)) == (number == signal.SIGKILL)

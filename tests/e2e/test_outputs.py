@@ -13,6 +13,7 @@ from harness import ROOT, Ranks, flags, until
 
 from codistill.checkpoint.loading import open_model
 from codistill.cli import main
+from codistill.data.prepare.folder import Folder
 from codistill.errors import InputError
 from codistill.storage import local, outputs
 from codistill.storage.claim import UPLOAD
@@ -128,9 +129,14 @@ def test_prepare_leaves_the_users_files_beside_a_dead_jobs_marker(url, assets, r
     assert contents(url) == before
 
 
+def prepare_dies_at_its_end(rank, argv):
+    Folder.finish = lambda *_: os.killpg(0, signal.SIGKILL)
+    main(argv)
+
+
 def test_a_killed_prepare_is_no_input_and_running_it_again_clears_up(place, cache, assets, refused):
     argv = ["prepare", str(assets / "text.txt"), *flags(output_dir=place, vocab_size=101)]
-    Ranks(1, dies_before, "vocab.txt", cache, main, argv).is_killed()
+    Ranks(1, prepare_dies_at_its_end, argv).is_killed()
     assert "is only partly" in refused("inspect", place)
     main(argv)
     assert "vocab.txt" in contents(place) and not contents(cache / "uploads")

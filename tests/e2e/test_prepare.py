@@ -15,7 +15,7 @@ from conftest import documents, prepare, write_documents
 from hypothesis import given
 from hypothesis import strategies as st
 
-from codistill.data.prepare import examples
+from codistill.data.prepare import examples, plan, workers
 from codistill.data.prepare import run as preparing
 from codistill.data.prepare.config import PrepareConfig
 from codistill.data.rows import concatenate
@@ -123,6 +123,7 @@ def test_whole_words_are_masked_together(tmp_path):
 
 def test_one_seed_gives_the_same_files_on_any_number_of_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(examples, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(workers, "BYTES_FOR_A_WORKER", 1)
     text = write_documents(tmp_path / "text.txt", documents(200))
 
     def files(name, **options):
@@ -137,7 +138,7 @@ def test_one_seed_gives_the_same_files_on_any_number_of_cores(tmp_path, monkeypa
 
 def test_the_default_vocabulary_grows_with_the_text():
     sizes = {100: 512, 300_000: 2048, 63_000_000: 8192, 2 * 10**9: 32768, 10**13: 32768}
-    assert {size: preparing.default_vocab_size(size) for size in sizes} == sizes
+    assert {size: plan.default_vocab_size(size) for size in sizes} == sizes
 
 
 @pytest.mark.parametrize("kind", ["wordpiece", "bpe"])
@@ -307,6 +308,16 @@ def test_a_tokenizers_settings_are_obeyed_and_passed_on(tmp_path, setting):
     open_vocabulary(tmp_path / "vocab.txt").write(tmp_path / "copy")
     ours = open_vocabulary(tmp_path / "copy" / "vocab.txt").model_tokenizer()
     assert ours.encode("CAFÉ 北京").ids == expected
+
+
+@pytest.mark.parametrize("name", ["FacebookAI/roberta-base", "answerdotai/ModernBERT-base"])
+@pytest.mark.first_case
+def test_remembered_words_give_a_byte_level_tokenizers_own_ids(hub, name):
+    vocabulary, rng = open_vocabulary(hub(name)), random.Random(0)
+    marks = [*" " * 6, *"\n\n\t\r\x1c\x85\u00a0\u2000\u3000\u0301!'.1中é", "'s", "the", "[unused1]"]
+    texts = ["".join(rng.choices(marks, k=rng.randrange(30))) for _ in range(3000)]
+    expected = [array("i", each.ids) for each in vocabulary.text_tokenizer().encode_batch(texts)]
+    assert words._splitter(vocabulary) and words.WordCache(vocabulary).encode(texts) == expected
 
 
 @given(st.lists(st.text("abAΣθé\u0301 \t\u00a0\x1c中.'#", max_size=20)), st.booleans())

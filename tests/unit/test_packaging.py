@@ -61,8 +61,8 @@ def test_the_lock_holds_exact_versions_and_no_addresses():
     assert "/" not in LOCK.replace(".ci/lock", "")
 
 
-def test_all_is_every_extra_but_tensorflow_and_the_tools():
-    others = set(EXTRAS) - {"all", "dev", "tf"}
+def test_all_is_every_extra_but_the_largest_and_the_tools():
+    others = set(EXTRAS) - {"all", "dev", "ray", "tf"}
     assert names(EXTRAS["all"]) == names(line for extra in others for line in EXTRAS[extra])
 
 
@@ -81,4 +81,4 @@ def test_the_package_imports_only_what_it_declares():
         for module in imported - sys.stdlib_module_names - {"codistill"}
         if not declared & set(map(canonicalize_name, providers.get(module, [])))
     }
-    assert undeclared <= {"tensorflow"}
+    assert undeclared <= {"ray", "tensorflow"}

@@ -27,10 +27,14 @@ def numbered(documents, lines):
     ]
 
 
+def passages(texts):
+    measured = split.measure(Document(iter(text), "sentences") for text in texts)
+    return split.passages((Document(iter(text), "sentences") for text in texts), measured)
+
+
 def held_out(tmp_path, texts, fraction=0.02):
     """The held-out lines, and their share of the text."""
-    excerpts = split.excerpts(Document(iter(text), "sentences") for text in texts)
-    index = write_spool(excerpts, spool := tmp_path / "spool", 0)
+    index = write_spool(split.with_lots(passages(texts)), spool := tmp_path / "spool", 0)
     test, training = split.hold_out(index, fraction)
     assert len(test) + len(training) == len(index)
     lines = {line for each in read_spool(spool, test) for line in each.text.split("\n") if line}
@@ -71,11 +75,11 @@ def test_every_format_seed_and_order_has_one_split(tmp_path, documents, lines):
 
 
 def test_documents_are_held_out_whole_and_keep_their_side_as_text_is_added(tmp_path):
-    texts = numbered(600, 3) + [[f"{n} {line}" for line in numbered(1, 200)[0]] for n in range(60)]
+    texts = numbered(600, 3) + [[s.replace("d", "e") for s in text] for text in numbered(60, 200)]
     lines, _ = held_out(tmp_path, texts, 0.1)
     sides = [{line in lines for line in text} for text in texts]
     assert all(len(side) == 1 for side in sides) and {True} in sides[600:]
-    more = [[f"More {line}" for line in text] for text in texts]
+    more = [[f"More {line.replace('word', 'term')}" for line in text] for text in texts]
     after, _ = held_out(tmp_path, more + texts, 0.1)
     assert {line for line in after if not line.startswith("More")} == lines
 
@@ -137,6 +141,6 @@ def test_lines_that_recur_in_training_are_not_held_out(tmp_path):
 def test_passages_add_up_to_their_documents(texts):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(split, "PASSAGE_CHARACTERS", 6)
-        parts = list(split.excerpts(Document(iter(text), "auto") for text in texts))
+        parts = list(passages(texts))
     runs = groupby(parts, lambda part: part.document)
     assert ["".join(part.text for part in run) for _, run in runs] == list(map("\n".join, texts))

@@ -25,8 +25,8 @@ ENCODING_ERRORS_HELP = "stop at a byte that does not decode, or replace it and r
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareConfig:
-    text: tuple[Path, ...] = option(
-        "text files, tables or folders, compressed or not", positional=True
+    text: tuple[Location, ...] = option(
+        "text files, tables or folders, compressed or not, here or at URLs", positional=True
     )
     output_dir: Location = option("where to write the tokenizer and the shards")
     recipe: tuple[Path, ...] = option(
@@ -69,6 +69,9 @@ class PrepareConfig:
         "copies of the text, each with new pairs and masks", 5, least=1, most=1000
     )
     test_fraction: float = option("share of the text to hold out", 0.02, least=0, most=0.5)
+    dedup: Literal["none", "exact", "near"] = option(
+        "remove the copies of a document, or its near copies too", "none"
+    )
     text_layout: LayoutName = option("what a line of the text is", "auto")
     text_key: str = option(TEXT_KEY_HELP, "text")
     encoding: str | None = option(ENCODING_HELP, None)
@@ -77,11 +80,21 @@ class PrepareConfig:
     num_workers: int | None = option(
         "processes or threads (default: one for each core)", None, least=1, most=1 << 10
     )
+    num_tasks: int | None = option(
+        "divide the work into this many shares, which may run anywhere and in any order",
+        None,
+        least=1,
+        when=Condition(lambda o: o.task_id is not None, "with --task_id"),
+    )
+    task_id: int | None = option("do only this share, counted from 0", None, least=0)
+    ray_address: str | None = option("work on this Ray cluster: auto, or HOST:PORT", None)
     origins: Mapping[str, Origin] = field(default_factory=dict, compare=False)
     """Who chose each value that is not a default."""
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)
+        if self.task_id is not None and self.task_id >= (self.num_tasks or 0):
+            raise InputError(f"--task_id {self.task_id} needs a --num_tasks that is more than it")
 
     def note_unused(self, reason: str, *names: str) -> None:
         """Name any of these options that the user has set."""

@@ -1,24 +1,26 @@
 """Cutting documents into passages, and choosing those to hold out.
 
-Both depend on the text alone: not on the shards' format, the tokenizer, the seed, or the files'
-names and order. So no model is scored on its training text, whichever shards are used for that.
+Neither depends on the shards' format, the tokenizer or the seed. So no model is scored on its
+training text, whichever shards are used for that.
 """
 
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from hashlib import blake2b
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 
 import numpy as np
 
-from codistill.data.prepare.spool import Excerpt
+from codistill.data.prepare.similar import mixed, shingles
+from codistill.data.prepare.spool import Passage
 from codistill.data.text.documents import Document
 
 PASSAGE_CHARACTERS = 8192
 """The usual length of a passage, which is several times that of a row."""
 MAX_HELD_OUT_BYTES = 2 << 20
 
+_BATCH_CHARACTERS = 1 << 20
 _SHORTEST_PASSAGE = 256
 _LONGEST_WHOLE_DOCUMENT = 1 << 17
 _LONGEST_WORD = 1 << 14
@@ -28,25 +30,68 @@ _SENTENCE_END = re.compile(r"[.!?…।](?=\s)|[。！？](?=\w)")  # noqa: RUF0
 _WORD_END = re.compile(r"\S(?=\s)")
 
 
-def excerpts(documents: Iterable[Document]) -> Iterator[Excerpt]:
+def measure(documents: Iterable[Document]) -> int:
+    """The characters in the corpus, counting no further than makes a difference to `passages`."""
+    total, most = 0, 10 * _LONGEST_WHOLE_DOCUMENT
+    for document in documents:
+        if (total := total + sum(map(len, _take(document.paragraphs, most - total)))) > most:
+            return most
+    return total
+
+
+def passages(documents: Iterable[Document], measured: int, first: int = 0) -> Iterator[Passage]:
     """Each document's paragraphs, a line each, in passages that add up to it.
 
-    A document's passages share one lot, so that it is held out whole. A book, or a large part of
-    a small corpus, would be a poor sample, so each of its passages has a lot of its own.
+    A document is one unit. A book, or a large part of a small corpus, would be a poor sample, so
+    each of its passages is a unit. They are numbered from `first`.
     """
-    documents, total = _measured(iter(documents), 10 * _LONGEST_WHOLE_DOCUMENT)
-    longest_whole = total // 10
+    longest_whole = measured // 10
     # It is a power of two, so that a little more text or white space seldom changes it.
-    short_passage = min(max(2 ** total.bit_length() // 64, _SHORTEST_PASSAGE), PASSAGE_CHARACTERS)
-    for number, (paragraphs, layout, _) in enumerate(documents):
-        start = _take(paragraphs, longest_whole)
-        if sum(map(len, start)) > longest_whole:
-            for text in _passages(chain(start, paragraphs), short_passage):
-                yield Excerpt(text, number, layout, _lot(text))
-        elif whole := "\n".join(start):
-            lot, short = _lot(whole), len(whole) < 2 * PASSAGE_CHARACTERS
-            for text in [whole] if short else _passages(start, PASSAGE_CHARACTERS):
-                yield Excerpt(text, number, layout, lot)
+    short = min(max(2 ** measured.bit_length() // 64, _SHORTEST_PASSAGE), PASSAGE_CHARACTERS)
+    number = first
+    for paragraphs, layout, _ in documents:
+        start, document = _take(paragraphs, longest_whole), number
+        length = sum(map(len, start))
+        texts: Iterable[str]
+        if book := length > longest_whole:
+            texts = _cut(chain(start, paragraphs), short)
+        elif length < 2 * PASSAGE_CHARACTERS:
+            texts = ["\n".join(start)]
+        else:
+            texts = _cut(start, PASSAGE_CHARACTERS)
+        for text in texts:
+            yield Passage(text, layout, document, number, number if book else document)
+            number += 1
+
+
+def batched(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    """Whole units, about a megabyte at a time."""
+    batch: list[Passage] = []
+    size = 0
+    for passage in passages:
+        if size > _BATCH_CHARACTERS and passage.unit != batch[-1].unit:
+            yield batch
+            batch, size = [], 0
+        batch.append(passage)
+        size += len(passage.text)
+    if batch:
+        yield batch
+
+
+def units(batch: Iterable[Passage]) -> dict[int, str]:
+    """The text of each."""
+    runs = groupby(batch, attrgetter("unit"))
+    return {unit: "".join(passage.text for passage in run) for unit, run in runs}
+
+
+def with_lots(passages: Iterable[Passage]) -> Iterator[Passage]:
+    """A unit's lot comes from its lowest shingle, so copies share one, and most near copies do."""
+    for batch in batched(passages):
+        texts = units(batch)
+        hashes, bounds = shingles(list(texts.values()))
+        lowest = np.minimum.reduceat(hashes, bounds[:-1])
+        lots = dict(zip(texts, mixed(lowest).tolist(), strict=True))
+        yield from (passage._replace(lot=lots[passage.unit]) for passage in batch)
 
 
 def hold_out(index: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
@@ -73,12 +118,6 @@ def hold_out(index: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray
     return index[chosen], index[~chosen]
 
 
-def _lot(text: str) -> int:
-    """Copies that differ only in their spaces and line breaks have the same one."""
-    letters = text.encode().translate(None, b" \t\r\n")
-    return int.from_bytes(blake2b(letters, digest_size=8).digest(), "little")
-
-
 def _take(paragraphs: Iterator[str], characters: int) -> list[str]:
     """The first paragraphs, up to the one that passes this many characters."""
     taken = []
@@ -89,18 +128,7 @@ def _take(paragraphs: Iterator[str], characters: int) -> list[str]:
     return taken
 
 
-def _measured(documents: Iterator[Document], most: int) -> tuple[Iterator[Document], int]:
-    """The same documents, and how many characters they have, counting no further than `most`."""
-    seen, total = [], 0
-    for document in documents:
-        start = _take(document.paragraphs, most - total)
-        seen.append(document._replace(paragraphs=chain(start, document.paragraphs)))
-        if (total := total + sum(map(len, start))) > most:
-            break
-    return chain(seen, documents), min(total, most)
-
-
-def _passages(paragraphs: Iterable[str], size: int) -> Iterator[str]:
+def _cut(paragraphs: Iterable[str], size: int) -> Iterator[str]:
     """A line's hash says whether a passage ends there, so that an edit moves only nearby cuts."""
     passage, length = "", 0
     for number, paragraph in enumerate(paragraphs):

@@ -10,54 +10,46 @@ import numpy as np
 
 from codistill.data.prepare.config import LayoutName
 
-INDEX = np.dtype([(name, "u8") for name in ("key", "offset", "size", "document", "layout", "lot")])
-"""One passage: a seeded hash of its text, where it lies in the spool, and its `Excerpt`'s rest."""
+
+class Passage(NamedTuple):
+    """A stretch of one document."""
+
+    text: str
+    layout: LayoutName
+    document: int
+    number: int
+    """The passage that continues it has the next one."""
+    unit: int
+    """The first number of what is held out or removed as one: a document, or a book's passage."""
+    lot: int = 0
+    """A hash that decides whether it is held out. Only the sample has them."""
+
+
+INDEX = np.dtype([(name, "u8") for name in ("key", "offset", "size", *Passage._fields[1:])])
+"""One passage: a seeded hash of its text, where that lies in the spool, and its other fields."""
 
 _LAYOUTS = get_args(LayoutName)
 
 
-class Excerpt(NamedTuple):
-    """A stretch of one document."""
-
-    text: str
-    document: int
-    layout: LayoutName
-    lot: int
-    """A hash that decides whether it is held out."""
-
-
-class Passage(NamedTuple):
-    """An excerpt that was read back."""
-
-    text: str
-    document: int
-    layout: LayoutName
-    start: int
-    stop: int
-    """Where it lies in the spool. The passage that continues it starts here."""
-
-
-def write_spool(excerpts: Iterable[Excerpt], path: Path, seed: int) -> np.ndarray:
-    """Store the excerpts, and return their index, shuffled by key."""
+def write_spool(passages: Iterable[Passage], path: Path, seed: int) -> np.ndarray:
+    """Store the passages, and return their index, shuffled by key."""
     index, salt = array("Q"), str(seed).encode()
     with path.open("wb") as spool:
-        for text, document, layout, lot in excerpts:
+        for text, layout, *numbers in passages:
             data = text.encode()
             key = int.from_bytes(blake2b(data, digest_size=8, key=salt).digest(), "little")
-            index.extend((key, spool.tell(), len(data), document, _LAYOUTS.index(layout), lot))
+            index.extend((key, spool.tell(), len(data), _LAYOUTS.index(layout), *numbers))
             spool.write(data)
     entries = np.frombuffer(index, INDEX)
-    entries.sort(order=["key", "offset"])
-    return entries
+    return entries[entries["key"].argsort(kind="stable")]
 
 
 def read_spool(path: Path, entries: np.ndarray) -> Iterator[Passage]:
     with path.open("rb", buffering=0) as spool:
         for entry in entries:
-            _, offset, size, document, layout, _ = entry.item()
+            _, offset, size, layout, *numbers = entry.item()
             spool.seek(offset)
-            text = spool.read(size).decode()
-            yield Passage(text, document, _LAYOUTS[layout], offset, offset + size)
+            yield Passage(spool.read(size).decode(), _LAYOUTS[layout], *numbers)
 
 
 def partition(entries: np.ndarray, size: int) -> list[np.ndarray]:

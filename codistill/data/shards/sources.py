@@ -30,7 +30,7 @@ class Found(NamedTuple):
 def source_files(source: str) -> list[Found]:
     """A store gives the same order as a disk does."""
     place = location(source)
-    found = list(_stored_files(place)) if isinstance(place, URL) else _local_files(source)
+    found = list(stored_files(place)) if isinstance(place, URL) else _local_files(source)
     if found is None or (isinstance(place, URL) and not found):
         raise InputError(f"{source} does not exist; give a folder, a glob or a zip of shards")
     return found
@@ -57,7 +57,7 @@ def _unlisted(error: OSError) -> None:
         raise error
 
 
-def _stored_files(url: URL) -> Iterator[Found]:
+def stored_files(url: URL) -> Iterator[Found]:
     from fsspec.utils import glob_translate
 
     root = _fixed_url(url)

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, groupby, islice, pairwise
-from pathlib import Path
-from typing import NamedTuple, NoReturn
+from itertools import chain, groupby, pairwise
+from pathlib import Path, PurePath
+from typing import NamedTuple, NoReturn, TypeVar
 
 from codistill.data.prepare.config import LayoutName
 from codistill.data.text.foreign import trainer_format
+from codistill.data.text.parts import WHOLE, Part, lines_in
 from codistill.data.text.records import (
     TABLE_SUFFIXES,
     Format,
@@ -27,9 +28,10 @@ from codistill.storage.files import (
     read_head,
     read_json,
 )
+from codistill.storage.urls import URL, Location
 
 _SAMPLE_LINES = 2000
-_SAMPLE_CHARACTERS = 1 << 20
+_SAMPLE_BYTES = 1 << 20
 _SPLIT_LINES = 200
 """Splitting sentences is slow, so no more of the sample's lines are tried."""
 _WIDEST_WRAP = 135
@@ -39,6 +41,10 @@ _TITLE = re.compile(r"= [^=].* =|</doc>|<doc id=.*>")
 _SUBTITLE = re.compile(r"= = .* = =")
 _NOT_CORPUS = re.compile(r"(readme|licen[cs]e|copying)(\.\w+)?", re.IGNORECASE)
 _DATASETS_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+# Where a part of a file may start: before a title, or after a blank line.
+_BEFORE_TITLE, _AFTER_BLANK = rb"\n(?= ?= [^=].* = ?\r?\n|<doc id=)", rb"\n[ \t\r]*\n"
+
+Place = TypeVar("Place", Path, URL)
 
 
 class Document(NamedTuple):
@@ -70,7 +76,7 @@ def find_text_files(
 
 
 def _folder_texts(folder: Path, exclude: Path, encoding: Encoding) -> list[Path]:
-    texts: list[Path] = []
+    files: list[Path] = []
     skipped: dict[Path, str | None] = {}
     # A link back to a folder above would bring in everything that lies beside the text.
     unwanted = {exclude.resolve(), *folder.resolve().parents}
@@ -90,11 +96,39 @@ def _folder_texts(folder: Path, exclude: Path, encoding: Encoding) -> list[Path]
             for shard in _saved_shards(file.parent) or ():
                 if not shard.exists():
                     raise InputError(f"{shard} does not exist, although {file} lists it")
-        if _beside_dataset(file):
-            continue
-        head = read_head(file)
-        kind = trainer_format(file, head)
+        if not _beside_dataset(file):
+            files.append(file)
+    return _texts_among(files, skipped, folder, encoding)
+
+
+def find_stored_texts(
+    url: URL, listed: Sequence[tuple[URL, PurePath, bool]], encoding: str | None
+) -> list[URL]:
+    """The text among the files at `url`. Each has its path there, and whether `url` names it."""
+    if not listed:
+        raise InputError(f"{url} does not exist")
+    if named := [file for file, _, named in listed if named]:
+        return named
+    visible = {file: name for file, name, _ in listed if "/." not in f"/{name}"}
+    datasets = {name.parent for name in visible.values() if name.name in _DATASETS_METADATA}
+    files = [
+        file
+        for file, name in visible.items()
+        if name.parent not in datasets
+        or not any(map(name.match, ("state.json", "cache-*.arrow", *_DATASETS_METADATA)))
+    ]
+    return _texts_among(files, {}, url, Encoding(encoding))
+
+
+def _texts_among(
+    files: Sequence[Place], skipped: dict[Place, str | None], folder: Place, encoding: Encoding
+) -> list[Place]:
+    texts = []
+    for file in files:
         named = content_suffix(file) in (".txt", *TABLE_SUFFIXES)
+        # It would take too long to look into every file of a bucket.
+        trusted = named and isinstance(file, URL) and file.name != "index.json"
+        kind = trainer_format(file, head := b"" if trusted else read_head(file))
         if kind or _NOT_CORPUS.fullmatch(file.name):
             skipped[file] = kind
         elif named or binary_format(file, head) or not is_binary(head, encoding):
@@ -138,14 +172,14 @@ def _beside_dataset(file: Path) -> bool:
     return file.name in _DATASETS_METADATA
 
 
-def _refuse(path: Path, kind: str) -> NoReturn:
+def _refuse(path: Location, kind: str) -> NoReturn:
     raise InputError(
         f"{path} holds {kind} data, which is not read; give the text that it came from"
     )
 
 
 @contextmanager
-def _open(path: Path, encoding: Encoding | None) -> Iterator[InputFile]:
+def _open(path: Location, encoding: Encoding | None) -> Iterator[InputFile]:
     with open_input(path, encoding) as file:
         if kind := trainer_format(path, file.head):
             _refuse(path, kind)
@@ -155,21 +189,32 @@ def _open(path: Path, encoding: Encoding | None) -> Iterator[InputFile]:
 
 
 def read_documents(
-    path: Path, layout: LayoutName, text_key: str, encoding: Encoding | None = None
+    path: Location,
+    layout: LayoutName,
+    text_key: str,
+    encoding: Encoding | None = None,
+    part: Part = WHOLE,
 ) -> Iterator[Document]:
-    """Stream a file's documents. Wrapped lines of plain text are joined."""
+    """Stream the documents of a file or of a part. Wrapped lines of plain text are joined."""
     with _open(path, encoding) as file:
         if found := find_format(file, [text_key]):
-            for text in read_texts(file, found, text_key):
+            for text in read_texts(file, found, text_key, part):
                 # JSON can hold half of a surrogate pair, which no tokenizer takes.
                 text = text if text.isascii() else text.encode(errors="ignore").decode()
                 if text and not text.isspace():
                     yield Document(iter([text]), layout, found)
-            return
-        lines = file.lines()
-        sample = _sample(lines)
-        layout = _detect_layout(sample) if layout == "auto" else layout
-        prose = _prose(chain(sample, lines), layout != "wrapped" and _blanks_end_documents(sample))
+        else:
+            yield from _plain_documents(file, layout, part)
+
+
+def _plain_documents(file: InputFile, layout: LayoutName, part: Part) -> Iterator[Document]:
+    """The file's start decides the layout of every part."""
+    sample = [line.strip() for line in file.opening(_SAMPLE_BYTES).split("\n")[:_SAMPLE_LINES]]
+    layout = _detect_layout(sample) if layout == "auto" else layout
+    border = _BEFORE_TITLE if any(map(_TITLE.fullmatch, sample)) else _AFTER_BLANK
+    with lines_in(file, part, border) as stretch:
+        lines = stretch.lines() if stretch else ()
+        prose = _prose(lines, layout != "wrapped" and _blanks_end_documents(sample))
         if layout == "wrapped":
             prose, layout = _unwrapped(prose), "paragraphs"
         for filled, paragraphs in groupby((each for each in prose if each != ""), bool):
@@ -187,16 +232,6 @@ def sentences_of(text: str, layout: LayoutName) -> list[str]:
     if layout == "wrapped" or (layout == "auto" and _is_wrapped(lines)):
         prose = _unwrapped(prose)
     return [sentence for line in filter(None, prose) for sentence in split_sentences(line)]
-
-
-def _sample(lines: Iterator[str]) -> list[str]:
-    sample, size = [], 0
-    for line in islice(lines, _SAMPLE_LINES):
-        sample.append(line.strip())
-        size += len(line)
-        if size > _SAMPLE_CHARACTERS:
-            break
-    return sample
 
 
 def _detect_layout(sample: Sequence[str]) -> LayoutName:

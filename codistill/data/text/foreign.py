@@ -3,6 +3,8 @@
 import re
 from pathlib import Path, PurePath
 
+from codistill.storage.urls import Location
+
 _BY_START = {
     b"PAR1": "Parquet",
     b"ARROW1": "Arrow",
@@ -53,14 +55,15 @@ def format_starting(head: bytes) -> str | None:
     return next((kind for start, kind in _BY_START.items() if head.startswith(start)), None)
 
 
-def trainer_format(path: Path, head: bytes) -> str | None:
+def trainer_format(path: Location, head: bytes) -> str | None:
     """Name another trainer's data, parts of which would pass for text or JSON."""
     if path.name == "index.json" and b'"shards"' in head and b'"column_encodings"' in head:
         return "MosaicML streaming"
-    if head.startswith(b"MMIDIDX") or (path.suffix == ".bin" and path.with_suffix(".idx").exists()):
+    indexed = isinstance(path, Path) and path.suffix == ".bin" and path.with_suffix(".idx").exists()
+    if indexed or head.startswith(b"MMIDIDX"):
         return "Megatron indexed"
     return _whole_name(path)
 
 
-def _whole_name(path: PurePath) -> str | None:
+def _whole_name(path: PurePath | Location) -> str | None:
     return next((kind for name, kind in _BY_NAME.items() if name.fullmatch(path.name)), None)

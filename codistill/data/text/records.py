@@ -11,15 +11,19 @@ from typing import Any, NamedTuple
 
 from codistill.data.text.columns import ColumnError, find_column
 from codistill.data.text.delimited import read_delimited, starts_with_header
+from codistill.data.text.parts import WHOLE, Part, lines_in
 from codistill.errors import InputError
 from codistill.storage.files import (
     MAX_LINE_CHARACTERS,
     Encoding,
     InputFile,
+    can_seek,
     content_suffix,
     open_input,
+    open_stored,
     parse_text,
 )
+from codistill.storage.urls import Location
 
 Columns = Sequence[str] | None
 Numbered = Iterator[tuple[int, Any]]
@@ -62,10 +66,10 @@ def records_of(file: InputFile, found: Format, columns: Columns) -> Iterator[dic
         yield record
 
 
-def read_texts(file: InputFile, found: Format, text_key: str) -> Iterator[str]:
+def read_texts(file: InputFile, found: Format, text_key: str, part: Part = WHOLE) -> Iterator[str]:
     """Stream the text of each record. A null is a document with no text."""
     try:
-        for number, record in found.read(file, [text_key]):
+        for number, record in _records_in(file, found, [text_key], part):
             text = record[text_key] if isinstance(record, dict) else record
             if isinstance(text, str):
                 yield text
@@ -75,6 +79,16 @@ def read_texts(file: InputFile, found: Format, text_key: str) -> Iterator[str]:
                 )
     except ColumnError as error:
         raise InputError(f"{error}; name the text's column with --text_key") from error
+
+
+def _records_in(file: InputFile, found: Format, columns: Columns, part: Part) -> Numbered:
+    if found.read is _read_parquet:
+        yield from _read_parquet(file, columns, part)
+    elif found.read is _read_json and not _JSON_OVER_LINES.match(file.opening(1 << 12)):
+        with lines_in(file, part) as lines:
+            yield from _read_json(lines, columns) if lines else ()
+    elif not part.number:
+        yield from found.read(file, columns)
 
 
 def find_format(file: InputFile, columns: Sequence[str]) -> Format | None:
@@ -89,21 +103,31 @@ def find_format(file: InputFile, columns: Sequence[str]) -> Format | None:
     return None
 
 
-def binary_format(path: Path, head: bytes) -> Format | None:
+def binary_format(path: Location, head: bytes) -> Format | None:
     binary = [found for found in FORMATS.values() if found.magic]
     by_content = [found for found in binary if head.startswith(found.magic)]
     by_name = [found for found in binary if content_suffix(path) in found.suffixes]
     return next(iter(by_content + by_name), None)
 
 
-def _read_parquet(file: InputFile, columns: Columns) -> Numbered:
+def _read_parquet(file: InputFile, columns: Columns, part: Part = WHOLE) -> Numbered:
     parquet = _pyarrow(file).parquet
     with _seekable(file) as source:
         table = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
         names = table.schema_arrow.names
         stored = columns and [names[find_column(names, name, file.path)] for name in columns]
-        batches = table.iter_batches(_BATCH_ROWS, columns=stored, use_threads=False)
-        yield from enumerate(_batch_records(batches, columns, file.path), 1)
+        start, stop = part.of(table.metadata.num_rows)
+        row = 0
+        for group in range(table.num_row_groups):
+            end = row + table.metadata.row_group(group).num_rows
+            if start < end and row < stop:
+                for batch in table.iter_batches(_BATCH_ROWS, [group], stored, use_threads=False):
+                    first = max(start, row)
+                    wanted = batch[first - row : stop - row]
+                    yield from enumerate(_batch_records([wanted], columns, file.path), first + 1)
+                    if (row := row + len(batch)) >= stop:
+                        return
+            row = end
 
 
 def _read_arrow(file: InputFile, columns: Columns) -> Numbered:
@@ -132,8 +156,8 @@ def _pyarrow(file: InputFile) -> Any:
 @contextmanager
 def _seekable(file: InputFile) -> Iterator[Any]:
     """A format with its index at the end cannot be read from a pipe or a decompressor."""
-    if file.path.is_file():
-        with file.path.open("rb") as stored:
+    if file.path.is_file() if isinstance(file.path, Path) else can_seek(file.path):
+        with open_stored(file.path) as stored:
             if stored.read(8) == file.head[:8]:
                 stored.seek(0)
                 yield stored
