@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Both phases under torchrun on several nodes. Run it on every node, each with its own NODE_RANK.
+# Training under torchrun on several nodes. Run it on every node, each with its own NODE_RANK.
 #
 #   NODES=4 NODE_RANK=0 MASTER_ADDR=node0 launch/multinode.sh DATA OUTPUT --recipe RECIPE [flags]
+#   NODES=4 NODE_RANK=0 MASTER_ADDR=node0 launch/multinode.sh train --output_dir OUTPUT [flags]
 #
 # MASTER_ADDR is node 0, and OUTPUT is a URL or a folder that all nodes share. Consecutive nodes
 # form a team. RANKS_PER_NODE defaults to one for each GPU (else each core), MASTER_PORT to 29500,

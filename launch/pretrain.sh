@@ -1,16 +1,15 @@
 #!/usr/bin/env bash
-# Both phases, from DATA/phase1 and DATA/phase2. Run it again to go on from where it stopped.
+# Both phases, from DATA/phase1 and DATA/phase2, or else any one command of codistill. Run it again
+# to go on from where it stopped.
 #
 #   launch/pretrain.sh DATA OUTPUT --recipe RECIPE [flags for both phases]
+#   launch/pretrain.sh COMMAND [its arguments]
 #
 # LAUNCHER starts the ranks, for example "mpiexec -n 16 python". By default codistill starts
 # one process for each team on this machine. On a stop signal the ranks save, and the status is 143.
 set -euo pipefail
-data=${1:?usage: launch/pretrain.sh DATA OUTPUT --recipe RECIPE [flags]}
-output=${2:?usage: launch/pretrain.sh DATA OUTPUT --recipe RECIPE [flags]}
-shift 2
+: "${2:?give DATA OUTPUT --recipe RECIPE [flags], or a command of codistill and its arguments}"
 read -rd "" -a launcher <<<"${LAUNCHER:-python}" || true
-train=("${launcher[@]}" -m codistill train --output_dir "$output" "$@")
 
 # The ranks must hear of a signal to save. Launchers pass on USR1 and then wait, whereas on TERM
 # srun kills the ranks at once, and Open MPI after a second. torchrun must be told to pass it on.
@@ -32,11 +31,11 @@ forward() {
 }
 trap '[[ $stopped ]] || { stopped=1; forward; }' TERM INT HUP QUIT USR1
 
-phase() {
+run() {
     local status=0
     [[ -z $stopped ]] || exit 143
     set -m # In a process group of its own, the launcher does not hear Ctrl-C itself.
-    "${train[@]}" "$@" </dev/null &
+    "${launcher[@]}" -m codistill "$@" </dev/null &
     set +m
     child=$!
     if [[ $stopped ]]; then forward; else wait "$child" || status=$?; fi # A signal ends `wait`.
@@ -48,5 +47,11 @@ phase() {
     [[ -z $stopped ]] || exit 143
     return "$status"
 }
-phase --input_file "$data/phase1"
-phase --input_file "$data/phase2" --phase2
+
+if [[ -f $(dirname "$0")/../codistill/cli/${1//-/_}.py && ! -d $1/phase1 ]]; then
+    run "$@"
+else
+    train=(train --output_dir "$2" "${@:3}")
+    run "${train[@]}" --input_file "$1/phase1"
+    run "${train[@]}" --input_file "$1/phase2" --phase2
+fi

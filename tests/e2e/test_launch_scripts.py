@@ -16,6 +16,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+from conftest import documents, prepare, write_documents
+from harness import flags
 
 ROOT = Path(__file__).parents[2]
 PARTITION = os.environ.get("CODISTILL_TEST_SLURM")
@@ -230,6 +232,13 @@ def test_a_failed_phase_ends_the_job_with_its_status(pretrain, run, tmp_path):
     assert len((tmp_path / "calls").read_text().splitlines()) == 1
 
 
+def test_a_command_runs_once_as_it_is_given(pretrain, tmp_path):
+    launcher = tmp_path / "launcher.sh"
+    launcher.write_text(f'echo "$*" >>{tmp_path / "calls"}')
+    assert pretrain(f"sh {launcher}", "cache-teacher", "model", "--seed=1").wait(60) == 0
+    assert (tmp_path / "calls").read_text() == "-m codistill cache-teacher model --seed=1\n"
+
+
 class SlurmJob:
     def __init__(self, log, *arguments, flags=()):
         self.log = log
@@ -278,6 +287,30 @@ def test_slurm_saves_at_the_time_limit_resumes_and_saves_on_scancel(sbatch, trai
     assert job.outcome() == ("CANCELLED", 1)
     assert_saved_last_step(run)
     assert steps(run) == list(range(1, steps(run)[-1] + 1))
+
+
+@needs_slurm
+def test_an_array_prepares_the_shards_for_one_phase(sbatch, assets, tmp_path, run):
+    text = write_documents(tmp_path / "text.txt", documents(9000))
+    how = {"tokenizer": assets / "phase1", "shard_format": "tokens", "max_seq_length": 24}
+    array = ["--array=1-3", "--ntasks=1", "--cpus-per-task=1"]
+    job = sbatch("prepare", text, *flags(output_dir=tmp_path / "shards", **how), flags=array)
+    until(lambda: not call("squeue", "--noheader", f"--jobs={job.id}"))
+    alone = prepare(text, output_dir=tmp_path / "alone", num_workers=1, **how)
+    made = [{p.name: p.read_bytes() for p in f.iterdir()} for f in (tmp_path / "shards", alone)]
+    assert made[0] == made[1] and count(alone, "*training*") == 3
+    options = {"input_file": tmp_path / "shards", "config_file": assets / "classic.json"}
+    job = sbatch("train", *flags(output_dir=run, max_steps=2, num_workers=0, **options))
+    until(lambda: job["JobState"] != "PENDING")
+    assert job.outcome() == ("COMPLETED", 0) and len(saved(run)) == 1
+
+
+@needs_slurm
+def test_a_command_that_saves_at_the_time_limit_is_requeued(sbatch, slow_saver, run):
+    job = sbatch("train", "--seed=1", "--output_dir", run)
+    until(lambda: count(run, "started.*") == 2)
+    job.warn()
+    assert job.outcome() == ("PENDING", 1)
 
 
 @needs_slurm

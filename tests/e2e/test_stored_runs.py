@@ -234,6 +234,17 @@ def test_nodes_need_no_shared_disk(s3, train, url, tmp_path):
 
 
 @pytest.mark.slow
+def test_nodes_with_no_shared_disk_each_prepare_the_text(s3, train, url, assets, tmp_path):
+    options = TEAMS | {"input_file": None, "text": assets / "text.txt"}
+    train(2, output_dir=tmp_path / "expected", **options).succeeds()
+    for attempt, stop in (("a", 4), ("b", -1)):
+        hook = partial(on_its_own_disk, tmp_path / attempt)
+        train(2, cache_dir="cache", hook=hook, steps_this_run=stop, **options).succeeds()
+    assert len(list(tmp_path.glob("b/*/cache/runs/*/shards"))) == 2
+    assert_same_run(s3.download(url, tmp_path / "copy"), tmp_path / "expected")
+
+
+@pytest.mark.slow
 def test_a_later_job_takes_the_run_over(s3, train, url, expected, tmp_path):
     gate = tmp_path / "gate"
     first = train(hook=partial(pauses, 2, gate))

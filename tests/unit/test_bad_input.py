@@ -195,7 +195,9 @@ def test_shards_with_different_vocabularies_are_never_mixed(
         shutil.copytree(assets / name, data / name)
     options = base_options | {"input_file": data, "output_dir": tmp_path / "dry"}
     assert "101 tokens" in printed("train", "--dry_run", *flags(**options))
-    other = prepare(assets / "text.txt", output_dir=data / "other", vocab_size=90, max_seq_length=9)
+    other = prepare(
+        assets / "text.txt", output_dir=data / "other", vocab_size=110, max_seq_length=9
+    )
     with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
         for path in sorted(data.glob("*/*")):
             archive.write(path, path.relative_to(data))

@@ -29,22 +29,22 @@ class Progress(tqdm):
     """A bar on a terminal. A log gets lines, which come less often as the work goes on."""
 
     def __init__(self, doing: str, size: int) -> None:
-        self._logs, self._advanced = not sys.stderr.isatty(), 0
+        self._logs, self._size, self._logged = not sys.stderr.isatty(), size, 0.0
         how: dict[str, Any] = {"unit": "B", "unit_scale": True, "smoothing": 0, "miniters": 1}
         if self._logs:
             how["bar_format"] = "{desc}: {percentage:.0f}% after {elapsed}, {remaining} left"
         super().__init__(desc=doing, total=size, disable=size < _QUIET_BYTES, **how)
 
-    def advance(self, size: int) -> None:
+    def advance(self, size: float) -> None:
         """The total is a guess, which may prove too small."""
-        self.update(min(size, self.total - self.n))
+        self.update(min(size, self._size - self.n))
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if not self._logs:
             super().display(msg, pos)
-        elif self.n > self._advanced:
+        elif self.n > self._logged:
             print(self, file=sys.stderr, flush=True)
-            self._advanced, self.mininterval = self.n, min(3 * self.mininterval, _LONGEST_SILENCE)
+            self._logged, self.mininterval = self.n, min(3 * self.mininterval, _LONGEST_SILENCE)
 
 
 class Step(NamedTuple):
