@@ -9,17 +9,17 @@ import torch
 import torch.nn.functional as F
 from limit import products_alone
 from torch import Tensor
-from work import RATE, Work, train_module_for
+from work import RATE, Work, trial_of
 
 from codistill.data.rows import Rows
 from codistill.distributed.host import reuse_freed_memory
-from codistill.models.batch import Batch
+from codistill.models.build import build_model
 from codistill.models.config import ModernConfig
 from codistill.ops.cpu.matmul import PREFERS_ONEDNN
 from codistill.optim.precision import DTYPES, autocast
-from codistill.training.step import StepBatch
 
-Step = Callable[[Rows], None]
+Step = Callable[[Rows], Callable[[], object]]
+"""It puts a batch on the device, as a loader would have, and returns the work that is timed."""
 
 
 class Setting(NamedTuple):
@@ -32,12 +32,8 @@ def ours(setting: Setting, device: torch.device, **flags: Any) -> Step:
     """The trainer's own step, with clipping. Codistilling, it needs a second rank to swap with."""
     mode = "original" if setting.codistilling else "none"
     flags |= {"online_distillation": mode, "distillation_steps": 1 << 30}
-    train_module = train_module_for(setting.work, setting.precision, device, **flags)
-
-    def step(rows: Rows) -> None:
-        train_module.step(StepBatch([Batch.pack(*rows).to(device)]), RATE)
-
-    return step
+    trial = trial_of(build_model(setting.work.config), setting.precision, device, **flags)
+    return lambda rows: partial(trial.module.step, trial.batch(rows), RATE)
 
 
 def theirs(setting: Setting, device: torch.device, tuned: bool, attention: str = "sdpa") -> Step:
@@ -72,13 +68,16 @@ def theirs(setting: Setting, device: torch.device, tuned: bool, attention: str =
         heads = [model.decoder(model.head(hidden))] if modern else model.cls(hidden, states[1])
         return list(heads)
 
-    def step(rows: Rows) -> None:
+    def load(rows: Rows) -> Callable[[], None]:
         tokens, segments, lengths, labels, pairs = (torch.tensor(a, device=device) for a in rows)
         masked = torch.tensor((rows.labels.ravel() >= 0).nonzero()[0], device=device)
         inputs = {"input_ids": tokens} | ({} if modern else {"token_type_ids": segments})
         if work.padding or not tuned:
             inputs["attention_mask"] = torch.arange(work.length, device=device) < lengths[:, None]
         answers = [labels.flatten()[masked if tuned else slice(None)], pairs]
+        return partial(step, inputs, masked, answers)
+
+    def step(inputs: dict[str, Tensor], masked: Tensor, answers: list[Tensor]) -> None:
         with autocast(device, setting.precision):
             own = predict(model, inputs, masked)
             targets = [] if peer is None else predict(peer, inputs, masked)
@@ -88,7 +87,7 @@ def theirs(setting: Setting, device: torch.device, tuned: bool, attention: str =
         optimizer.step()
         optimizer.zero_grad()
 
-    return step
+    return load
 
 
 def theirs_on_onednn(setting: Setting, device: torch.device) -> Step:
@@ -122,16 +121,17 @@ def _kl(own: Tensor, theirs: Tensor) -> Tensor:
 def limit(setting: Setting, device: torch.device) -> Step:
     reuse_freed_memory()
     dtype = DTYPES[setting.precision]
-    return products_alone(setting.work.config, setting.codistilling, dtype, device)
+    step = products_alone(setting.work.config, setting.codistilling, dtype, device)
+    return lambda rows: partial(step, rows)
 
 
 CONTESTANTS: dict[str, Callable[[Setting, torch.device], Step]] = {
     "ours": ours,
-    "compiled": partial(ours, compile=True),
-    "captured": partial(ours, compile=True, fixed_shapes=True),
+    "muon": partial(ours, optimizer="muon"),
     "stock": partial(theirs, tuned=False),
     "strongest": partial(theirs, tuned=True),
     "flash": partial(theirs, tuned=True, attention="flash_attention_2"),
+    "flex": partial(theirs, tuned=True, attention="flex_attention"),
     "onednn": theirs_on_onednn,
     "limit": limit,
 }

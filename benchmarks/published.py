@@ -17,17 +17,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import transformers
 from throughput import spread
-from work import RATE, train_module_of
+from work import RATE, trial_of
 from xopen import xopen
 
 from codistill.checkpoint.loading import open_model
+from codistill.data.rows import Rows
 from codistill.distributed.teams import accelerator
-from codistill.models.batch import Batch
 from codistill.optim.precision import autocast
-from codistill.training.step import StepBatch
 
 Inputs = dict[str, np.ndarray]
 """What transformers' collator makes: `input_ids`, `attention_mask` and `labels`."""
@@ -37,13 +35,12 @@ WARM_UP = 2
 
 
 def ours(name: str, precision: str, device: torch.device) -> Step:
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    train_module = train_module_of(open_model(name).model().train(), precision, device)
+    trial = trial_of(open_model(name).model().train(), precision, device)
 
     def step(inputs: Inputs) -> float:
         tokens, lengths = inputs["input_ids"], inputs["attention_mask"].sum(1)
-        batch = Batch.pack(tokens, 0 * tokens, lengths, inputs["labels"], 0 * lengths)
-        return train_module.step(StepBatch([batch.to(device)]), RATE).losses[0].item()
+        batch = trial.batch(Rows(tokens, 0 * tokens, lengths, inputs["labels"], 0 * lengths))
+        return trial.module.step(batch, RATE).losses[0].item()
 
     return step
 

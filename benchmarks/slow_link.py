@@ -17,10 +17,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from link import launch, limit
-from work import RATE, Work, train_module_for
+from work import RATE, Work, trial_of
 
-from codistill.models.batch import Batch
-from codistill.training.step import StepBatch
+from codistill.models.build import build_model
 
 WORK = Work("tiny", batch_size=16, length=64, padding=0)
 PERIOD = 50
@@ -56,10 +55,8 @@ class Turn(NamedTuple):
 
 class Contestant:
     def __init__(self, method: Method) -> None:
-        self.train_module = train_module_for(WORK, "fp32", torch.device("cpu"), **method.flags)
-        self.overlaps = method.flags.get("online_distillation") == "overlap"
-        self.batches = (Batch.pack(*WORK.rows(seed)) for seed in count())
-        self.upcoming = next(self.batches)
+        self.trial = trial_of(build_model(WORK.config), "fp32", torch.device("cpu"), **method.flags)
+        self.batches = (self.trial.batch(WORK.rows(seed)) for seed in count())
         # Past the first swap's landing, so that every later one leaves and lands within a turn.
         self.turn(PERIOD // 2 + 1 if method.steps == PERIOD else 2)
 
@@ -67,9 +64,7 @@ class Contestant:
         dist.barrier()
         logged, counted, start = 0.0, transmitted(), time.perf_counter()
         for _ in range(steps):
-            batch, self.upcoming = self.upcoming, next(self.batches)
-            ahead = self.upcoming if self.overlaps else None
-            logged += self.train_module.step(StepBatch([batch], (), ahead), RATE).bytes_sent.item()
+            logged += self.trial.module.step(next(self.batches), RATE).bytes_sent.item()
         dist.barrier()
         totals = time.perf_counter() - start, logged, transmitted() - counted
         return Turn(*(total / steps for total in totals))

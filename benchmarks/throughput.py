@@ -37,14 +37,16 @@ GPU_WORKS = {
     "large-128": Work("large", batch_size=128, length=128, padding=0),
     "large-512": Work("large", batch_size=32, length=512, padding=0),
     "large-512-padded": Work("large", batch_size=64, length=512, padding=0.5),
-    "modern-small-batch": Work("modern-mini", batch_size=64, length=128, padding=0),
-    "modern-512": Work("modern-base", batch_size=64, length=512, padding=0),
+    "modern-mini": Work("modern-mini", batch_size=256, length=128, padding=0, vocab_size=8192),
+    "modern-base": Work("modern-base", batch_size=64, length=512, padding=0, vocab_size=8192),
 }
-OURS = ("ours", "compiled", "captured")
+OURS = ("ours", "muon")
 WARM_UP = 3
 
 
 def clock() -> float:
+    if accelerator().type != "cpu":
+        torch.accelerator.synchronize()
     alone = accelerator().type == "cpu" and torch.get_num_threads() == 1
     return time.process_time() if alone else time.perf_counter()
 
@@ -57,10 +59,9 @@ def serve(pipe: Connection, name: str, rank: int, meeting: Path, setting: Settin
         dist.init_process_group("gloo", f"file://{meeting / name}", rank=rank, world_size=ranks)
     step = CONTESTANTS["ours" if rank else name](setting, device)
     while (seed := pipe.recv()) is not None:
-        rows, start = setting.work.rows(seed), clock()
-        step(rows)
-        if device.type != "cpu":
-            torch.accelerator.synchronize()
+        work = step(setting.work.rows(seed))
+        start = clock()
+        work()
         pipe.send(clock() - start)
     host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     pipe.send(host_peak if device.type == "cpu" else torch.accelerator.max_memory_allocated())
@@ -123,7 +124,7 @@ def main() -> None:
     add("--steps", type=int, default=21 if on_gpu else 7, help="timed steps for each contestant")
     add("--warm_up", type=int, default=WARM_UP, help="steps before those")
     flash = on_gpu and importlib.util.find_spec("flash_attn") is not None
-    everyone = ["compiled"] * on_gpu + ["ours", "stock", "strongest", *["flash"] * flash, "limit"]
+    everyone = ["ours", "stock", "strongest", *["flash"] * flash, "limit"]
     about = "each one's time is given as a multiple of the first's"
     add("--contestants", nargs="+", choices=CONTESTANTS, default=everyone, help=about)
     options = parser.parse_args()

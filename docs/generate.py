@@ -154,7 +154,7 @@ def definition(node: Any, name: str) -> Iterator[str]:
             attributes.append(f"- `{ast.unparse(member)}` {' '.join(about.split())}".rstrip())
     yield "\n".join(["Fields:\n", *attributes] if attributes else [])
     for method in functions.values():
-        if not method.name.startswith("_"):
+        if not method.name.startswith("_") and method.name != "settle":  # That is the trainer's.
             about = markdown(ast.get_docstring(method) or "")
             yield f"**`{call(method, method.name)}`** {about}".rstrip()
 

@@ -34,6 +34,14 @@ def backward(model, batch):
     return outputs, loss
 
 
+def set_gradients(model, seed, size):
+    """In place where there are some, since `Parameters` owns their memory."""
+    torch.manual_seed(seed)
+    for weight in model.parameters():
+        values = torch.randn_like(weight) * size
+        weight.grad = values if weight.grad is None else weight.grad.copy_(values)
+
+
 def assert_near(ours, theirs, what, error=2e-4):
     """Within fp32 rounding of the tensor's own scale."""
     torch.testing.assert_close(

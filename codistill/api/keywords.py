@@ -61,7 +61,6 @@ class TrainFlags(TypedDict, total=False):
     gradient_accumulation_steps: int | None
     dynamic_masking: bool | None
     whole_word_masking: bool | None
-    fixed_shapes: bool | None
     num_workers: int | None
     config_file: Paths | None
     init_checkpoint: Text | None

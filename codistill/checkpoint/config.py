@@ -43,7 +43,7 @@ class CheckpointConfig:
         "the run's folder, which every node must see, or its URL", flag="output_dir", common=True
     )
     every: int = free(
-        "the steps between snapshots",
+        "the steps between snapshots (default: 100, or on a GPU about a minute's)",
         100,
         least=1,
         flag="num_steps_per_checkpoint",

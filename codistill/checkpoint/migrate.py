@@ -13,7 +13,6 @@ _ADDED_OPTIONS = {
     "embedding_lr_scale": 1.0,
     "extra_masking": 0.0,
     "extra_masking_falls": "throughout",
-    "fixed_shapes": False,
     "local_init": False,
 } | {  # Each later way of averaging is off by default.
     name: field.default
@@ -28,6 +27,9 @@ class RemovedConfig:
 
     apex: bool = free(
         "the built-in --optimizer lamb and adam do the same maths", False, removed=True
+    )
+    fixed_shapes: bool = free(
+        "on a GPU, every batch is padded to one of a few shapes", False, removed=True
     )
     peer_precision: str | None = free("peers compute at --precision", None, removed=True)
 

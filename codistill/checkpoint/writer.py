@@ -38,6 +38,7 @@ from codistill.metrics.jsonl import metrics_path
 from codistill.storage.local import atomic, remove_scratch, sync
 
 Part = Mapping[Kind, Mapping[str, Tensor]]
+_PINNED_BLOCK = 1 << 26
 _SKIPPED = "loss_scale.skipped_in_a_row"
 
 
@@ -68,6 +69,7 @@ class SnapshotWriter:
         self.source_files, self.mirrored = source_files, config.url is not None
         self.streams = streams
         self._buffers: dict[tuple[Kind, str], Tensor] = {}
+        self._pinned = torch.empty(0, dtype=torch.uint8)
         self._thread = ThreadPoolExecutor(1, "snapshot")
         self._pending: Future[None] | None = None
 
@@ -103,10 +105,19 @@ class SnapshotWriter:
     def _to_host(self, kind: Kind, name: str, tensor: Tensor) -> Tensor:
         tensor = whole(tensor)
         if (kind, name) not in self._buffers:
-            self._buffers[kind, name] = torch.empty(
-                tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda
-            )
+            self._buffers[kind, name] = self._host_memory(tensor)
         return self._buffers[kind, name].copy_(tensor, non_blocking=True)
+
+    def _host_memory(self, like: Tensor) -> Tensor:
+        """torch rounds pinned memory up to a power of two, so tensors share such blocks."""
+        if not like.is_cuda:
+            return torch.empty(like.shape, dtype=like.dtype)
+        size = like.nbytes + -like.nbytes % 64
+        if size > len(self._pinned):
+            block = max(_PINNED_BLOCK, 1 << (size - 1).bit_length())
+            self._pinned = torch.empty(block, dtype=torch.uint8, pin_memory=True)
+        own, self._pinned = self._pinned[: like.nbytes], self._pinned[size:]
+        return own.view(like.dtype).view(like.shape)
 
     def _write(self, state: TrainState, part: Part, losses: Losses) -> None:
         for name, tensor in part["model"].items():

@@ -16,6 +16,7 @@ from codistill.options.flags import check_urls, overridden
 COMMANDS = {
     "prepare": "turn text into a vocabulary and training shards",
     "train": "pretrain, as one team or several",
+    "check": "test and time this machine's devices",
     "compare": "train a recipe alone, by all-reduce, by DiLoCo and by codistillation",
     "report": "draw a run or a comparison",
     "status": "show the teams that meet in an --exchange_dir",

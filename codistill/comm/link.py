@@ -32,17 +32,24 @@ class Link:
         self.listeners = [n for n in range(count) if teams.team in peers_of(n, count)]
         self.bytes_sent = 0
 
-    def start(self, outgoing: Tensor, lengths: Sequence[int] | None = None) -> Transfer:
+    def start(
+        self,
+        outgoing: Tensor,
+        lengths: Sequence[int] | None = None,
+        into: list[Tensor] | None = None,
+    ) -> Transfer:
         """Send to the listeners and receive from the peers, without waiting for either.
 
-        `lengths` gives each peer's first dimension, if that may differ from ours.
+        `lengths` gives each peer's first dimension, if that may differ from ours. What the peers
+        send arrives `into` those tensors, if the backend can reach them.
         """
         device = outgoing.device
         if dist.get_backend(self.group) == "gloo":  # It sends from the host only.
             outgoing = to_host(outgoing)
         outgoing = outgoing.contiguous()
         lengths = lengths or [len(outgoing)] * len(self.peers)
-        incoming = [outgoing.new_empty((length, *outgoing.shape[1:])) for length in lengths]
+        incoming = into if into and outgoing.device == device else []
+        incoming = incoming or [outgoing.new_empty((n, *outgoing.shape[1:])) for n in lengths]
         works = self._post([outgoing] * len(self.listeners), incoming)
         return Transfer(outgoing, incoming, works, device)
 

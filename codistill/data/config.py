@@ -102,10 +102,12 @@ class DataConfig:
     )
     dynamic_masking: bool = option("draw fresh masks for every sample", True)
     whole_word_masking: bool = option("make fresh masks cover whole words", False)
-    fixed_shapes: bool = option(
-        "give every batch of token shards one shape, by letting rows span documents", False
+    num_workers: int | None = free(
+        "the loader processes of each rank (default: 1, or on a GPU up to 6)",
+        None,
+        least=0,
+        most=256,
     )
-    num_workers: int = free("the loader processes of each rank", 1, least=0, most=256)
 
     def __post_init__(self) -> None:
         check_encoding(self.encoding)

@@ -3,7 +3,7 @@
 import signal
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing import resource_tracker
 from typing import Any, NamedTuple
 
@@ -50,7 +50,7 @@ class Request(NamedTuple):
         return np.sort(np.argsort(-lengths, kind="stable")[mine])
 
 
-class SampleSource(Dataset, ABC):
+class SampleSource(ABC):
     """The rows for a request. They depend on nothing else, such as who reads them or when."""
 
     @property
@@ -67,14 +67,8 @@ class SampleSource(Dataset, ABC):
         """Close any open files. The next `read` opens them again."""
 
     def load(self, request: Request) -> Any:
-        """What `prefetch` yields. A subclass may add to the rows."""
+        """The rows, to which a subclass may add."""
         return self.read(request)
-
-    def __getitem__(self, request: Request) -> Any:
-        try:
-            return self.load(request)
-        except InputError as error:
-            return error  # Raised in a worker, it would arrive wrapped in a traceback.
 
 
 class Samples(SampleSource):
@@ -120,11 +114,27 @@ class Samples(SampleSource):
         self.reader.close()
 
 
-def prefetch(samples: SampleSource, requests: Iterable[Request], workers: int) -> Iterator[Any]:
-    """Answer the requests in order, from `workers` processes that read ahead."""
+class _Answers(Dataset):
+    def __init__(self, answer: Callable[[Request], Any]) -> None:
+        self.answer = answer
+
+    def __getitem__(self, request: Request) -> Any:
+        try:
+            return self.answer(request)
+        except InputError as error:
+            return error  # Raised in a worker, it would arrive wrapped in a traceback.
+
+
+def prefetch(
+    samples: SampleSource,
+    requests: Iterable[Request],
+    workers: int,
+    answer: Callable[[Request], Any] | None = None,
+) -> Iterator[Any]:
+    """Answer the requests in order, from `workers` processes that read `samples` ahead."""
     samples.close()  # HDF5 handles do not survive a fork.
     loader = DataLoader(
-        samples,
+        _Answers(answer or samples.load),
         batch_size=None,
         sampler=requests,
         num_workers=workers,

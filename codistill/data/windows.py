@@ -22,7 +22,6 @@ _SHORTEST = 5  # Any shorter, and a window could hold only a [SEP] and a [CLS].
 class TokenSamples(SampleSource):
     """A sample has at most `length` tokens, in a row for each document that it touches.
 
-    With `fixed_shapes` it is one row of that length instead, with a fixed number of masks.
     Every epoch cuts the stream at other places, and visits the windows in another order.
     An argument that is None takes the value that the shards were prepared with.
     """
@@ -35,7 +34,6 @@ class TokenSamples(SampleSource):
         length: int | None = None,
         masked_lm_prob: float | None = None,
         whole_words: bool = False,
-        fixed_shapes: bool = False,
     ) -> None:
         first = headers[0]
         if limits.vocabulary is None:
@@ -55,7 +53,6 @@ class TokenSamples(SampleSource):
         self.masked_lm_prob = masked_lm_prob or first.masked_lm_prob
         self.whole_words = whole_words or first.whole_word_masking
         self.masker = Masker.from_vocabulary(limits.vocabulary, self.whole_words)
-        self.fixed_shapes = fixed_shapes
         # A window that starts and ends inside documents needs one more [CLS] and one more [SEP].
         self.width = max(1, min(self.length - 2, self.stream.size))
         self.samples_per_epoch = self.stream.size // self.width
@@ -97,7 +94,7 @@ class TokenSamples(SampleSource):
                 f"vocab_size of {self.vocab_size}; `codistill inspect` finds a damaged one"
             )
         cls, sep = self.masker.separators
-        text = ((tokens != cls) & (tokens != sep)) | self.fixed_shapes
+        text = (tokens != cls) & (tokens != sep)
         edges = np.diff(text, axis=1, prepend=False, append=False)
         windows, columns = np.nonzero(edges)  # In pairs: where a row's text starts, and stops.
         sizes = columns[1::2] - columns[::2]
@@ -109,7 +106,7 @@ class TokenSamples(SampleSource):
 
         keys = samples[windows[::2]] + (columns[::2].astype(np.uint64) << np.uint64(48))
         # Rounding at random keeps the rate right in short rows too.
-        chance = 0.5 if self.fixed_shapes else split_mix(keys ^ np.uint64(seed)) / 2.0**64
+        chance = split_mix(keys ^ np.uint64(seed)) / 2.0**64
         counts = np.minimum(sizes * (self.masked_lm_prob + extra) + chance, sizes).astype(int)
         return self.masker.mask(rows, counts, seed, keys)
 

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache, partial
 from typing import Any, Literal
 
@@ -147,6 +147,11 @@ class Codistiller(TargetSource):
                 "use the model's own names, or pass forward= to Codistiller"
             )
         return {name: [peer[name] for peer in peers] for name in own}
+
+    def settle(self, inputs: Any, outputs: Callable[[], Any]) -> Hashable:
+        if not (self._exchange and self.active):
+            return False
+        return self._exchange.settle(self._steps, outputs, inputs)
 
     def loss(self, outputs: Any, inputs: Any, *, mask: Tensor | None = None) -> Tensor:
         """The weighted divergence, averaged over rows and summed over heads. Zero in burn-in.

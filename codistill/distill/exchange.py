@@ -1,7 +1,7 @@
 """How a `Codistiller` gets its peers' predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +26,10 @@ class Exchange(ABC):
     @abstractmethod
     def predictions(self, step: int, own: Heads, inputs: Any) -> Sequence[Predictions]:
         """After burn-in, each peer's for `inputs`, on which this model produced `own`."""
+
+    def settle(self, step: int, own: Callable[[], Heads], inputs: Any) -> Hashable:
+        """As `TargetSource.settle`, for `predictions`."""
+        return None
 
     def work_ahead(self, step: int, inputs: Any) -> None:
         """A hint that `predictions` will be called with these next."""

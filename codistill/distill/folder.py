@@ -93,9 +93,20 @@ class FolderSwap(Exchange):
     def bytes_sent(self) -> int:
         return self._bytes_sent
 
+    @torch.no_grad()
+    def settle(self, step: int, own: Callable[[], Heads], inputs: Any) -> str:
+        if self._compares(step):
+            self.predictions(step, own(), inputs)
+        return str(self._in_use(step))
+
+    def _compares(self, step: int) -> bool:
+        return bool(self._comparison_due and self.folder.task_loss and self._fresh(step))
+
     def predictions(self, step: int, own: Heads, inputs: Any) -> list[Heads]:
-        if not (self._comparison_due and self.folder.task_loss and (fresh := self._fresh(step))):
+        if not self._compares(step):
             return self.peers.predict(inputs, self._in_use(step))
+        assert self.folder.task_loss
+        fresh = self._fresh(step)
         predictions = dict(zip(fresh, self.peers.predict(inputs, fresh), strict=True))
         with torch.no_grad():
             losses = [self.folder.task_loss(each, inputs) for each in (own, *predictions.values())]

@@ -4,21 +4,21 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from codistill.comm.link import Link, Transfer
-from codistill.comm.payloads import build_payload
+from codistill.comm.link import Link
+from codistill.comm.payloads import DensePayload, build_payload
 from codistill.distill.config import DistillConfig
 from codistill.distill.exchange import Exchange, Heads, Predictions
 from codistill.distributed.teams import Teams
 from codistill.errors import InputError
 from codistill.losses import LazyLogits, Logits, Sparse
 from codistill.losses.logits import row_chunks
+from codistill.ops.replay import uncaptured
 
 _CHUNKS_AHEAD = 2
 # Even logits that would fit in one chunk are cut, so that there is work to hide their trip.
@@ -49,24 +49,25 @@ class LogitExchange(Exchange):
 
     def _start_check(self, own: Heads, inputs: Any) -> Callable[[], None]:
         """Checksums go first, since logits of different shapes would hang the exchange."""
-        checksum = zlib.crc32(repr([(head.shape, head.dtype) for head in own.values()]).encode())
-        for part in _contents(inputs):
-            checksum = zlib.crc32(part, checksum)
-        ours = torch.tensor([checksum])
-        everyones = [torch.empty_like(ours) for _ in range(self.teams.num_teams)]
-        work = dist.all_gather(everyones, ours, group=self.teams.peer_group, async_op=True)
-        self.link.bytes_sent += ours.nbytes * (self.teams.num_teams - 1)
+        shapes = repr([(head.shape, head.dtype) for head in own.values()]).encode()
+        everyones = [torch.tensor([0]) for _ in range(self.teams.num_teams)]
+        pending: list[Any] = []
 
-        @cache
+        def start() -> None:
+            checksum = zlib.crc32(b"".join((shapes, *_contents(inputs))))
+            ours, group = torch.tensor([checksum]), self.teams.peer_group
+            pending.append(dist.all_gather(everyones, ours, group=group, async_op=True))
+            self.link.bytes_sent += ours.nbytes * (self.teams.num_teams - 1)
+
         def check() -> None:
-            work.wait()
-            if any(int(theirs) != checksum for theirs in everyones):
+            if pending and pending.pop().wait() and len(set(map(int, everyones))) > 1:
                 raise InputError(
                     "logit mode needs the same batch, at the same precision, in every team, but "
                     f"team {self.teams.team}'s differs from a peer's; give every team the same "
                     "data, in the same order, once burn-in has ended"
                 )
 
+        uncaptured(start)
         return check
 
 
@@ -87,7 +88,7 @@ class _HeadExchange:
             logits, config.payload, config.payload_size, config.temperature
         )
         self.unsent = deque(row_chunks(logits))
-        self.travelling: deque[Transfer] = deque()
+        self.travelling: deque[_Message] = deque()
         self.rows: slice | None = None
         self._send()
 
@@ -105,23 +106,45 @@ class _HeadExchange:
         return [peer.view(self.shape) if isinstance(peer, Tensor) else peer for peer in peers]
 
     def _receive(self) -> list[Tensor]:
-        transfer = self.travelling.popleft()
+        message = self.travelling.popleft()
         self._send()
-        return transfer.wait()
+        uncaptured(message.wait)
+        return message.incoming
 
     def _send(self) -> None:
         while self.unsent and len(self.travelling) < _CHUNKS_AHEAD:
             rows = self.unsent.popleft()
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 message = self.payload.pack(self.read(rows), rows)
-            self.check()
-            self.travelling.append(self.link.start(message))
+            self.travelling.append(_Message(message, self.link, self.check))
+            uncaptured(self.travelling[-1].start)
+
+
+class _Message:
+    """A chunk's trip. What arrives is always in the same memory, so the trip can be replayed."""
+
+    def __init__(self, outgoing: Tensor, link: Link, check: Callable[[], None]) -> None:
+        self.outgoing, self.link, self.check = outgoing, link, check
+        self.incoming = [outgoing.new_empty(outgoing.shape) for _ in link.peers]
+
+    def start(self) -> None:
+        self.check()
+        self._transfer = self.link.start(self.outgoing, into=self.incoming)
+
+    def wait(self) -> None:
+        for place, arrived in zip(self.incoming, self._transfer.wait(), strict=True):
+            place.copy_(arrived)  # This does nothing if it arrived there.
 
 
 @dataclass(frozen=True)
 class _Arriving:
     exchange: _HeadExchange
     peer: int
+
+    @property
+    def shape(self) -> torch.Size | None:
+        """That of the logits, if they arrive whole."""
+        return self.exchange.shape if type(self.exchange.payload) is DensePayload else None
 
     def __getitem__(self, rows: slice) -> Tensor | Sparse:
         return self.exchange.chunk(rows)[self.peer]
@@ -130,7 +153,7 @@ class _Arriving:
 def _contents(inputs: Any) -> Iterator[bytes]:
     """Bytes that identify a batch. Inputs with a `checksum` spare the wait for the device."""
     if hasattr(inputs, "checksum"):
-        yield str(inputs.checksum).encode()
+        yield str(int(inputs.checksum)).encode()
     elif isinstance(inputs, Tensor):
         # Of a large tensor, a few thousand values. An odd stride visits every column.
         values = inputs.detach().reshape(-1)

@@ -1,7 +1,7 @@
 """What every source of targets provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +19,13 @@ class TargetSource(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None: ...
+
+    def settle(self, inputs: Any, outputs: Callable[[], Any]) -> Hashable:
+        """Do now whatever `targets` would do only this once, so that `targets` can be replayed.
+
+        The result is equal whenever the work that is left for `targets` is the same.
+        """
+        return None
 
     def step(self) -> None:
         """Called after each optimizer step."""

@@ -1,6 +1,6 @@
 """Targets from weights that the teams of one job swap at fixed steps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -40,10 +40,13 @@ class WeightSwap(Exchange):
     def bytes_sent(self) -> int:
         return self.link.bytes_sent
 
-    def predictions(self, step: int, own: Heads, inputs: Any) -> list[Heads]:
+    def settle(self, step: int, own: Callable[[], Heads], inputs: Any) -> bool:
         if not self.received and not self._swap:  # No step of this job has ended burn-in.
             self._send(step, mid_step=True)
-        ready = self.received and self.config.runs_peers
+        return self.received and self.config.runs_peers
+
+    def predictions(self, step: int, own: Heads, inputs: Any) -> list[Heads]:
+        ready = self.settle(step, lambda: own, inputs)
         return self.peers.predict(inputs, self.link.peers) if ready else []
 
     def work_ahead(self, step: int, inputs: Any) -> None:

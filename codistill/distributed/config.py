@@ -42,16 +42,13 @@ class RuntimeConfig:
     """Speed and memory"""
 
     checkpoint_activations: bool = free("recompute each layer in the backward pass", False)
-    compile: bool = free("fuse each layer's small operations with torch.compile", False)
+    compile: bool | None = free(
+        "on a GPU, compile the kernels and replay each step as CUDA graphs "
+        "(default: wherever that works and pays)",
+        None,
+    )
     tf32: bool = free("let a GPU use TF32 for fp32 products", False)
     deterministic: bool = free("on a GPU, use only kernels that repeat their results", False)
-
-    def __post_init__(self) -> None:
-        if self.compile and self.deterministic:
-            raise InputError(
-                "--compile picks kernels by timing them and by the first batch, so it cannot be "
-                "--deterministic; leave one out"
-            )
 
 
 def ranks_per_team(world_size: int, num_teams: int, tensor_parallel_size: int = 1) -> int:

@@ -14,6 +14,7 @@ from codistill.errors import MEMORY_REMEDY, logger
 
 
 def launch_locally(argv: Sequence[str], ranks: int) -> None:
+    """`argv` begins with the name of the command."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, available_cores() // ranks)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     flags = [
@@ -22,7 +23,7 @@ def launch_locally(argv: Sequence[str], ranks: int) -> None:
         f"--nproc-per-node={ranks}",
         "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
     ]
-    arguments = torchrun.parse_args([*flags, "--module", "codistill", "train"])
+    arguments = torchrun.parse_args([*flags, "--module", "codistill"])
     arguments.training_script_args += argv  # Past torchrun's parser, which takes abbreviations.
     try:
         torchrun.run(arguments)

@@ -61,7 +61,7 @@ def compare(
         flags, spec, config = commands[index], specs[index], specs[index].config
         if spec.resume.state.step < spec.last_step:
             print(f"run {index + 1} of {len(trials)}: {method.name}, seed {seed}", flush=True)
-            launch_locally(flags, config.parallel.num_ranks or 1)
+            launch_locally(["train", *flags], config.parallel.num_ranks or 1)
             if _spec(parse(flags)).resume.state.step < spec.last_step:
                 raise InputError(
                     f"{config.checkpoint.output_dir} stopped early; the same command goes on"

@@ -30,7 +30,6 @@ from codistill.models.digest import digest
 from codistill.options.fields import values
 from codistill.storage.files import read_json
 from codistill.storage.local import lock, write_json
-from codistill.training.builders import OPTIMIZERS
 
 Entrant = Callable[[int], SavedModel]
 """The model to start from, for a seed."""
@@ -41,8 +40,7 @@ _TRIALS = "trials"
 def build_finetuner(saved: SavedModel, config: FinetuneConfig) -> Finetuner:
     vocabulary_of(saved)
     configure_runtime(RuntimeConfig(), device := accelerator())
-    kind = OPTIMIZERS[config.optimizer]
-    return Finetuner(saved, config, kind.factory, kind.orthogonalises, device)
+    return Finetuner(saved, config, device)
 
 
 def entrants(models: Mapping[str, SavedModel], floors: bool) -> dict[str, Entrant]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from codistill.models.activations import ACTIVATIONS
 from codistill.models.families import DistilBertConfig, ModernConfig, RobertaConfig
+from codistill.ops.reference import ACTIVATIONS
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from codistill.models.batch import Batch
 from codistill.models.build import build_meta_model
 from codistill.models.config import BertConfig
 from codistill.models.fallback_config import quiet_transformers
-from codistill.ops.cpu.dropout import dropout
+from codistill.ops import ops_for
 
 _PROBLEMS = {"regression": "regression", "classification": "single_label_classification"}
 _TOKEN_ROLES = {"pad": "pad", "bos": "cls", "cls": "cls", "eos": "sep", "sep": "sep"}
@@ -135,13 +135,16 @@ class _Unpadded(TaskModel):
         return self.head["classifier"]
 
     def logits(self, batch: Batch) -> Tensor:
-        x = dropout(self._pooled(batch), self.spec.input_dropout, self.training)
+        ops = ops_for(x := self._pooled(batch))
+        x = ops.dropout(x, self.spec.input_dropout * self.training)
         if "dense" in self.head:
             x = self.spec.activation(self.head["dense"](x))
         if "norm" in self.head:
             x = self.head["norm"](x)
         with torch.autocast(x.device.type, enabled=False):  # Rounded scores would tie.
-            return self.head["classifier"](dropout(x.float(), self.spec.dropout, self.training))
+            return self.head["classifier"](
+                ops.dropout(x.float(), self.spec.dropout * self.training)
+            )
 
     def _pooled(self, batch: Batch) -> Tensor:
         if not self.spec.mean_pooling:

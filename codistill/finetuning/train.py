@@ -33,7 +33,8 @@ from codistill.finetuning.rows import (
 from codistill.finetuning.tasks import Split, Task
 from codistill.ops.transfer import send
 from codistill.optim.config import OptimizerConfig, PrecisionConfig
-from codistill.optim.optimizer import Optimizer, OptimizerFactory
+from codistill.optim.optimizer import optimizer_class
+from codistill.optim.parameters import Parameters
 from codistill.optim.precision import LossScale, autocast, choose_precision
 from codistill.optim.schedule import Schedule
 from codistill.options.fields import changed, replace
@@ -66,9 +67,6 @@ class Finetuner:
 
     saved: SavedModel
     config: FinetuneConfig
-    optimizer: OptimizerFactory
-    orthogonalises: bool
-    """Whether that optimizer treats the hidden matrices apart."""
     device: torch.device
 
     @property
@@ -132,10 +130,10 @@ class Finetuner:
         settings = replace(
             _USUAL_MOMENTS, optimizer=config.optimizer, weight_decay_rate=config.weight_decay_rate
         )
-        hidden = model.hidden_matrices() if self.orthogonalises else []
-        optimizer = Optimizer(
-            dict(model.named_parameters()), self.optimizer, settings, None, hidden
-        )
+        parameters = Parameters(dict(model.named_parameters()), model.hidden_matrices())
+        optimizer = optimizer_class(config.optimizer)(parameters, settings)
+        if not model.config.unpadded:
+            optimizer.spare_unused_weights()
         scale = LossScale.from_config(PrecisionConfig(init_loss_scale=2.0**12), precision)
         scale.to(self.device)
         batches = islice(shuffled_batches(len(rows), config.train_batch_size, seed), steps)
@@ -153,7 +151,8 @@ class Finetuner:
                 else:
                     loss = F.cross_entropy(logits, wanted)
                 (loss * scale.value).backward()
-                scale.update(~optimizer.step(schedule(step), scale.value).isfinite())
+                lr = torch.full((), schedule(step), device=self.device)
+                scale.update(~optimizer.step(lr, scale.value).isfinite())
                 losses.append(loss.detach())
                 bar.update()
                 if len(losses) >= steps / _REPORTS or step + 1 == steps:

@@ -23,7 +23,7 @@ def describe(spec: RunSpec, device: str) -> str:
     shards, grouped = config.parallel.tensor_parallel_size, config.parallel.layer_shards > 1
     layout = f", {'layers and ' * grouped}vocabulary in {shards} shards" * (shards > 1)
     layout += ", FSDP" * config.parallel.fsdp
-    layout += ", compiled" * config.runtime.compile
+    layout += ", compiled" * spec.execution.compiled + " and replayed" * spec.execution.replayed
     schedule = build_schedule(config)
     flat_steps = config.schedule.flat_steps
     flat = f"flat until step {flat_steps[-1]:,}, " if flat_steps else ""

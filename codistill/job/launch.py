@@ -44,7 +44,7 @@ def launch(config: TrainConfig, argv: Sequence[str], notes: Sequence[str] = ()) 
         return
     if not config.checkpoint.url:  # Refuse bad input once, and not on every rank.
         check_memory(build_run_spec(with_prepared_text(config), ranks, device), device, ranks)
-    launch_locally(argv, ranks)
+    launch_locally(["train", *argv], ranks)
 
 
 def _look(config: TrainConfig, ranks: int, device: torch.device, prints: bool) -> None:

@@ -8,6 +8,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import torch
+
 from codistill.checkpoint.run_folder import locked
 from codistill.checkpoint.snapshot import snapshot_name
 from codistill.config import TrainConfig
@@ -23,12 +25,15 @@ from codistill.job.final_model import check_export_place, export_once, exports, 
 from codistill.job.output import build_output
 from codistill.job.text import prepare_on
 from codistill.metrics.trackers import TrackerSink, unsent_rows
+from codistill.ops import choose_ops
 from codistill.plan.forecast import check_memory
+from codistill.spec.execution import Execution
 from codistill.spec.run import RunSpec, build_run_spec, reached_target
 from codistill.spec.teacher import build_teacher_rank
 from codistill.storage.copies import named_as
 from codistill.training.dataloader import build_teacher_dataloader
 from codistill.training.loop import Trainer
+from codistill.training.trial import STEP_TOLERANCE, step_error
 
 # The watchdog should time out first: its message says what every rank was waiting for.
 _GROUP_TIMEOUT_MARGIN = 20
@@ -73,7 +78,9 @@ def _train(config: TrainConfig) -> bool:
         watchdog.waiting_for("the shards and snapshots to be checked")
         with named_as(named, run):
             spec = build_run_spec(config, context.world_size, context.device, among_ranks)
-        spec = _agree(spec, context)
+        watchdog.waiting_for("the kernels to be compiled")
+        spec = _agree(_with_checked_step(spec, context.device), context)
+        choose_ops(context.device, spec.execution.ops(context.device))
         start = spec.resume.state
         if teams:
             check_memory(spec, context.device)
@@ -95,7 +102,7 @@ def _train(config: TrainConfig) -> bool:
         watchdog.waiting_for("the models to be built")
         if teams is None:
             assert spec.teacher is not None
-            where = stage_group, context.device, watchdog
+            where = stage_group, context.device, watchdog, spec.execution.replayed
             teacher = build_teacher_rank(spec.teacher, config, *where)
             steps = stack.enter_context(closing(build_teacher_dataloader(spec, context.device)))
             work: Callable[[], Any] = partial(teacher.serve, steps)
@@ -144,10 +151,29 @@ def _check_same(kind: str, values: dict[str, Any]) -> None:
             )
 
 
+def _with_checked_step(spec: RunSpec, device: torch.device) -> RunSpec:
+    """Kernels are compiled for whatever GPU and versions are here, so they must prove right."""
+    if not spec.execution.compiled or spec.resume.state.step >= spec.stop_step:
+        return spec
+    for model in (each for each in dict.fromkeys(spec.models.configs) if each.unpadded):
+        try:
+            error = step_error(model, device, spec.precision, spec.execution.replayed)
+            fault = f"was off by {error:.0%}" if error > STEP_TOLERANCE else None
+        except Exception as failure:  # Triton's errors have no class in common.
+            fault = f"failed with {failure!r:.200}"
+        if fault:
+            note = f"the step runs eagerly, since a trial of the compiled one {fault}"
+            return dataclasses.replace(spec, execution=Execution(), notes=[*spec.notes, note])
+    return spec
+
+
 def _agree(spec: RunSpec, context: DistContext) -> RunSpec:
     """Nodes may differ in their files and in their hardware."""
     _check_same("model", spec.settings["model"] | {"models": spec.settings["models"]})
     notes = spec.notes + context.notes(spec.team_size)
     precisions = set(gather(spec.precision))
     precision = spec.precision if len(precisions) == 1 else "fp32"
-    return dataclasses.replace(spec, precision=precision, notes=notes)
+    execution = min(gather(spec.execution))  # Ranks that exchange rows must pad them alike.
+    if execution != spec.execution:
+        notes.append("the step runs eagerly, since another rank's must; `codistill check` says why")
+    return dataclasses.replace(spec, precision=precision, execution=execution, notes=notes)

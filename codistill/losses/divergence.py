@@ -74,11 +74,15 @@ class Chunk:
         self.summary = torch.stack([row for summary in summaries for row in summary])
         """`[a few, rows]`: all that the other shards need."""
 
-    def finish(self, summaries: Tensor, scale: Tensor | float, out: Tensor) -> Tensor:
+    def finish(
+        self, summaries: Tensor, scale: Tensor, out: Tensor, counted: Tensor | None = None
+    ) -> Tensor:
         """Given every shard's summary, write the weighted total's gradient × `scale` to `out`.
 
-        Returns each term's T² × KL summed over rows.
+        Returns each term's T² × KL, summed over the rows that are `counted`.
         """
+        if counted is not None:
+            scale = scale * counted
         sums = summaries.new_zeros(self._terms)
         factors: dict[float, Any] = dict.fromkeys(self._own, 0)
         slopes = []
@@ -86,7 +90,8 @@ class Chunk:
             self._parts, summaries.split(self._sizes, 1), strict=True
         ):
             slope, temperature = part.slope(*summary.unbind(1)), part.divergence.temperature
-            sums[n] += slope.kl.sum() * (share * temperature**2)
+            kl = slope.kl if counted is None else slope.kl * counted
+            sums[n] += kl.sum() * (share * temperature**2)
             # T² from the loss, 1/T from the softening.
             factor = scale * (share * part.divergence.weight * temperature)
             factors[temperature] += slope.own * factor
@@ -100,7 +105,7 @@ class Chunk:
             if slope.tensor is not None and slope.extra is not None:
                 gradient.addcmul_(slope.tensor, (slope.extra * factor)[:, None])
             if slope.columns is not None and slope.masses is not None:
-                gradient.scatter_add_(1, slope.columns, slope.masses * -factor)
+                gradient.scatter_add_(1, slope.columns, slope.masses * -factor[..., None])
         if gradient is not out:
             out.copy_(gradient)
         return sums

@@ -1,26 +1,26 @@
 """All of a head's losses in one chunked pass, which also yields their gradients."""
 
+import dataclasses
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial, reduce
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from codistill.losses import shortcuts
 from codistill.losses.divergence import Chunk
 from codistill.losses.logits import (
     LazyLogits,
     Logits,
     accumulation_dtype,
-    floored,
     row_chunks,
     shard_of,
 )
 from codistill.losses.terms import Term
-from codistill.ops.cpu.matmul import library_for, matmul, weight_gradient
+from codistill.ops import ops_for
+from codistill.ops.reference import Objective, Scores, floored
 
 
 class HeadLoss(NamedTuple):
@@ -43,38 +43,68 @@ def head_loss(
     and its own columns' part of the hidden states' gradient.
     """
     sink = _LazySink(logits) if isinstance(logits, LazyLogits) else _TensorSink(logits)
-    fused, chunks = shortcuts.suits_kernel(logits, terms), []
-    chunk_loss = shortcuts.by_kernel if fused else partial(_chunk_loss, sink=sink)
+    fused, chunks = _suits_kernel(logits, terms), []
+    if not isinstance(scale, Tensor):
+        scale = torch.full(
+            (), scale, device=logits.device, dtype=accumulation_dtype(sink.inputs[0])
+        )
     with torch.no_grad(), without_autocast(logits.device):
-        for rows in row_chunks(logits, factor=shortcuts.KERNEL_CHUNKS if fused else 1):
-            sums, *gradients = chunk_loss(logits, rows, terms, scale)
-            sink.write(rows, *gradients)
-            chunks.append(sums)
-            del gradients
+        for rows in row_chunks(logits, factor=sink.chunks_at_once if fused else 1):
+            chunks.append((_by_kernel if fused else _by_chunk)(logits, rows, terms, scale, sink))
         sums = reduce(torch.add, chunks)
         weighted = (value * term.divergence.weight for value, term in zip(sums, terms, strict=True))
         total = reduce(torch.add, weighted)
     return HeadLoss(_Attach.apply(total, scale, final, sink.gradients, *sink.inputs), sums)
 
 
-def _chunk_loss(
-    logits: Logits,
-    rows: slice,
-    terms: Sequence[Term],
-    scale: Tensor | float,
-    sink: "_LazySink | _TensorSink",
-) -> tuple[Tensor, Tensor]:
-    """Each term's sum over these rows, and the gradient in the form that the sink takes."""
-    shard, labels, classes = shard_of(logits), terms[0].labels, logits.shape[1]
-    if len(terms) == 1 and labels is not None and not shard.group:
-        own, out = sink.read(rows)
-        scale = scale * terms[0].divergence.weight
-        return shortcuts.cross_entropy(own, labels[rows], scale, out[:, :classes]), out
+def _suits_kernel(logits: Logits, terms: Sequence[Term]) -> bool:
+    """It takes labels over a whole vocabulary, and perhaps one other model's logits."""
+    task, *others = terms
+    targets = [target for term in others for target in term.targets]
+    return (
+        task.labels is not None
+        and not shard_of(logits).group
+        and len(others) == len(targets) <= 1
+        and all(getattr(target, "shape", None) == logits.shape for target in targets)
+    )
+
+
+def _by_kernel(
+    logits: Logits, rows: slice, terms: Sequence[Term], scale: Tensor, sink: "_Sink"
+) -> Tensor:
+    """Each term's sum over these rows. Their gradient goes to the sink."""
+    (task, *others), target = terms, None
+    how = Objective(scale, task.divergence.weight)
+    for (model,), divergence in others:
+        how = Objective(scale, how.weight, *dataclasses.astuple(divergence))
+        if isinstance(model, LazyLogits):
+            target = model.scores(rows)
+        else:
+            target = Scores(cast(Tensor, model[rows]))
+    own = sink.scores(rows)
+    assert task.labels is not None
+    losses, summed = ops_for(own.logits).head_loss(
+        own, target, logits.shape[1], task.labels[rows], how
+    )
+    del target
+    sink.write(rows, own.logits, summed)
+    return losses.sum(0)[: len(terms)]
+
+
+def _by_chunk(
+    logits: Logits, rows: slice, terms: Sequence[Term], scale: Tensor, sink: "_Sink"
+) -> Tensor:
+    """The same, for any terms and for a sharded vocabulary."""
+    shard, labels = shard_of(logits), terms[0].labels
     read = [term.read(rows) for term in terms]
     own, out = sink.read(rows)
     chunk = Chunk(own, read, shard)
     del read, own
-    return chunk.finish(shard.stack(chunk.summary), scale, out[:, :classes]), out
+    counted = None if labels is None else labels[rows] >= 0
+    sums = chunk.finish(shard.stack(chunk.summary), scale, out[:, : logits.shape[1]], counted)
+    del chunk
+    sink.write(rows, out)
+    return sums
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
@@ -84,6 +114,8 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 class _TensorSink:
     """Collects the gradient of logits that exist as a tensor."""
 
+    chunks_at_once = 1
+
     def __init__(self, logits: Tensor) -> None:
         self.inputs = [logits]
         self.gradients = [torch.empty_like(logits, dtype=accumulation_dtype(logits))]
@@ -92,7 +124,11 @@ class _TensorSink:
         """These rows' logits, and the place for their gradient."""
         return floored(self.inputs[0][rows]), self.gradients[0][rows]
 
-    def write(self, rows: slice, *gradients: Tensor) -> None:
+    def scores(self, rows: slice) -> Scores:
+        """These rows' logits, in the place for their gradient."""
+        return Scores(self.gradients[0][rows].copy_(self.inputs[0][rows]))
+
+    def write(self, rows: slice, gradient: Tensor, summed: Tensor | None = None) -> None:
         pass
 
 
@@ -100,7 +136,9 @@ class _LazySink:
     """Carries each chunk's gradient back through the projection, then forgets the chunk."""
 
     def __init__(self, logits: LazyLogits) -> None:
-        self.logits = logits
+        self.logits, self.scores = logits, logits.scores
+        # Logits that are being sent to peers have been cut into chunks already.
+        self.chunks_at_once = 1 if logits.peeked else logits.ops.loss_chunks
         self.inputs = [t for t in (logits.hidden, logits.weight, logits.bias) if t is not None]
         self.gradients = [torch.empty_like(tensor) for tensor in self.inputs]
 
@@ -112,21 +150,17 @@ class _LazySink:
 
     def write(self, rows: slice, gradient: Tensor, summed: Tensor | None = None) -> None:
         """`summed` is the gradient's sum over the rows, if that is at hand."""
-        classes = self.logits.shape[1]
-        hidden, weight = self.logits.cast_hidden[rows], self.logits.cast_weight
-        d_hidden, d_weight, *d_bias = self.gradients
-        first = rows.start == 0
-        d_hidden[rows] = matmul(gradient, weight)
-        if d_weight.dtype == hidden.dtype:
-            with library_for(gradient, weight):
-                d_weight.addmm_(gradient[:, :classes].T, hidden, beta=0 if first else 1)
-        else:
-            part = weight_gradient(gradient, hidden)
-            (d_weight.copy_ if first else d_weight.add_)(part[:classes])
+        logits, (d_hidden, d_weight, *d_bias) = self.logits, self.gradients
+        d_hidden[rows] = logits.ops.matmul(gradient, logits.cast_weight)
+        add = rows.start > 0
+        logits.ops.weight_gradient(d_weight, gradient, logits.cast_hidden[rows], add)
         for total in d_bias:
             if summed is None:
-                summed = gradient[:, :classes].sum(0, dtype=total.dtype)
-            (total.copy_ if first else total.add_)(summed)
+                summed = gradient.sum(0, dtype=total.dtype)[: len(total)]
+            (total.add_ if add else total.copy_)(summed)
+
+
+_Sink = _LazySink | _TensorSink
 
 
 class _Attach(torch.autograd.Function):

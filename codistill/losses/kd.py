@@ -14,8 +14,9 @@ from codistill.distributed.dtensor import local, whole
 from codistill.errors import InputError
 from codistill.losses.divergence import Chunk, Divergence, whole_kl
 from codistill.losses.fused import head_loss, without_autocast
-from codistill.losses.logits import FLOOR, LazyLogits, VocabShard, floored, row_chunks
+from codistill.losses.logits import LazyLogits, VocabShard, row_chunks
 from codistill.losses.terms import Term
+from codistill.ops.reference import FLOOR, floored
 
 # With no product to feed, a chunk is best small enough to stay in a CPU's cache.
 _CPU_CHUNK = 1 << 18

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from codistill.distributed.collectives import gather_rows, stack_from_ranks
-from codistill.ops.cpu.matmul import product
+from codistill.ops import ops_for
+from codistill.ops.reference import Scores
 
 # Elements in one chunk of logits: enough rows for an efficient matrix multiplication.
 CPU_CHUNK = 1 << 22
@@ -17,8 +18,6 @@ ACCELERATOR_CHUNK = 1 << 26
 NOMINAL_SHARD = 1 << 15
 # Half-precision kernels are fastest when the class count is a multiple of this.
 ALIGNMENT = 64
-# Stands in for -inf: its probability is still exactly zero, but 0 × it is not NaN.
-FLOOR = -1e30
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class LazyLogits:
         self.weight = weight  # [classes, width]
         self.bias, self.shard = bias, shard or VocabShard()
         self.shape = torch.Size((len(hidden), len(weight)))
-        self.device = hidden.device
+        self.device, self.ops = hidden.device, ops_for(hidden)
         self.fewest_chunks = 1
         self._kept: dict[int, Tensor] = {}
 
@@ -97,11 +96,13 @@ class LazyLogits:
         """These rows, detached, followed by any padding columns, which are zero."""
         if rows.start in self._kept:
             return self._kept.pop(rows.start)
-        return product(self.cast_hidden[rows], self.cast_weight, self._cast_bias)
+        return self.ops.matmul(self.cast_hidden[rows], self.cast_weight.T, self._cast_bias)
 
-    def unbiased(self, rows: slice) -> Tensor:
-        """As `padded`, but for a reader that adds the bias itself, which saves a pass."""
-        return product(self.cast_hidden[rows], self.cast_weight)
+    def scores(self, rows: slice) -> Scores:
+        """As `padded`, but without the bias if the loss's kernel would rather add that itself."""
+        if self.peeked or not self.ops.adds_bias:
+            return Scores(self.padded(rows))
+        return Scores(self.ops.matmul(self.cast_hidden[rows], self.cast_weight.T), self.bias)
 
     def __getitem__(self, rows: slice) -> Tensor:
         return self.padded(rows)[:, : self.shape[1]]
@@ -135,11 +136,6 @@ def shard_of(logits: Logits) -> VocabShard:
 
 def accumulation_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
-
-
-def floored(logits: Tensor) -> Tensor:
-    """A copy in at least fp32, without -inf."""
-    return logits.to(accumulation_dtype(logits)).clamp(min=FLOOR)
 
 
 def row_chunks(logits: Logits, cpu_budget: int | None = None, factor: int = 1) -> list[slice]:

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from codistill.losses.logits import VocabShard, floored
+from codistill.losses.logits import VocabShard
 from codistill.losses.softmax import Softmax
+from codistill.ops.reference import floored
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ class Sparse:
 
 @dataclass(frozen=True)
 class Labels:
-    """A target that is certain of one token in each row."""
+    """A target that is certain of one token in each row. A row with a negative one is spare."""
 
     tokens: Tensor  # [rows]
 
     def __getitem__(self, rows: slice) -> Sparse:
-        tokens = self.tokens[rows, None]
+        tokens = self.tokens[rows, None].clamp(min=0)
         ones = torch.ones(tokens.shape, device=tokens.device)
         return Sparse(tokens, ones, ones[:, 0] * 0)
 

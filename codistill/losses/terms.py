@@ -6,8 +6,9 @@ from typing import NamedTuple, Protocol, Self
 from torch import Tensor
 
 from codistill.losses.divergence import Divergence
-from codistill.losses.logits import LazyLogits, floored
+from codistill.losses.logits import LazyLogits
 from codistill.losses.sparse import Labels, Sparse
+from codistill.ops.reference import floored
 
 
 class Target(Protocol):

@@ -20,7 +20,6 @@ class StepResult(NamedTuple):
     grad_norm: Tensor
     tokens: Tensor
     bytes_sent: Tensor
-    skipped: Tensor
     ideal_seconds: float = 0.0
     """What this rank's products would take at its device's peak, if that is known."""
 
@@ -47,7 +46,7 @@ class Meter:
     def add(self, result: StepResult) -> None:
         losses = torch.cat((result.losses, result.losses.new_ones(1)))
         self.window += torch.where(losses.isfinite().all(), losses, 0)
-        self.totals += torch.stack((result.tokens, result.bytes_sent, result.skipped))
+        self.totals += torch.stack((result.tokens, result.bytes_sent, ~result.grad_norm.isfinite()))
         self.ideal_seconds += result.ideal_seconds
         self.grad_norm = result.grad_norm
 

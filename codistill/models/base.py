@@ -1,7 +1,5 @@
 """What the encoders share: the stack of layers and the masked-LM head."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -9,12 +7,31 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from codistill.losses import LazyLogits, Logits
-from codistill.models.activations import ACTIVATIONS
-from codistill.models.attention import has_flash
 from codistill.models.batch import Batch
 from codistill.models.config import BertConfig
-from codistill.models.layer import Layer
-from codistill.ops.cpu.matmul import Linear
+from codistill.models.modules import Linear
+from codistill.ops import ops_for
+
+
+class Layer(nn.Module):
+    """An encoder layer. It may leave its last update unadded, for the next layer's norm to add.
+
+    A layer can be split from outside, by heads and by feed-forward columns. For that, each of its
+    halves begins by calling an identity (`attention.input`, `mlp_input`) and ends by calling a
+    linear module (`attention.out`, `down`). Between those, its sizes come from its weights and
+    from `attention.heads`, never from the config.
+    """
+
+    def forward(
+        self,
+        x: Tensor,
+        update: Tensor | None,
+        batch: Batch,
+        keep: Tensor | None,
+        rotations: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`x` is `[tokens, width]`. With `keep`, return only those rows."""
+        raise NotImplementedError
 
 
 class VocabEmbedding:
@@ -45,7 +62,8 @@ class _LookUp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_rows: Tensor, d_table: Tensor) -> tuple[None, Tensor]:
         (tokens,) = ctx.saved_tensors
-        return None, d_table.index_add_(0, tokens, d_rows)
+        ops_for(d_rows).add_rows(d_table, tokens, d_rows)
+        return None, d_table
 
 
 class MaskedLMHead(nn.Module):
@@ -60,14 +78,15 @@ class MaskedLMHead(nn.Module):
         super().__init__()
         vocab, width = config.vocab_size, config.hidden_size
         self.dense = Linear(width, width, dense_bias)
-        self.activation = ACTIVATIONS[activation]
+        self.activation = activation
         self.norm = norm
         self.decoder = None if config.tie_word_embeddings else nn.Linear(width, vocab, bias=False)
         self.bias = nn.Parameter(torch.zeros(vocab)) if decoder_bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         """The states that the decoder reads."""
-        return self.norm(self.activation(self.dense(x)))
+        ops = ops_for(x)
+        return ops.norm(ops.activate(x, self.activation, self.dense), self.norm)
 
 
 class Bert(nn.Module):
@@ -87,9 +106,6 @@ class Bert(nn.Module):
         super().__init__()
         self.config = config
         self.checkpoint_activations = False
-        self.captured = False
-        """Train all the layers as one CUDA graph. Each shape of batch is compiled anew, and a
-        pass overwrites the gradients of the one before."""
         self.vocab_embedding = VocabEmbedding()
 
     def forward(self, batch: Batch, states: bool = False) -> dict[str, Logits]:
@@ -119,28 +135,21 @@ class Bert(nn.Module):
 
     def encode(self, x: Tensor, batch: Batch, layers: range) -> Tensor:
         """Run these layers. The model's last returns only the rows in `batch.outputs`."""
-        if self.captured and torch.is_grad_enabled():
-            torch.compiler.cudagraph_mark_step_begin()
-            return _captured()(self, x, batch, layers)
-        return self.run_layers(x, batch, layers)
-
-    def run_layers(self, x: Tensor, batch: Batch, layers: range) -> Tensor:
         recompute = self.checkpoint_activations and torch.is_grad_enabled()
-        extra = self.layer_arguments(batch)
+        rotations, update = self.rotations(batch), None
         for index in layers:
             # After the last attention, no other token can affect the loss.
             keep = batch.outputs if index == len(self.layers) - 1 else None
-            layer, arguments = self.layers[index], (x, batch, keep, *extra[index])
-            x = (
-                checkpoint(layer, *arguments, use_reentrant=False)
-                if recompute
-                else layer(*arguments)
-            )
-        return x
+            layer, others = self.layers[index], (batch, keep, rotations[index])
+            if recompute:
+                x, update = checkpoint(layer, _sum(x, update), None, *others, use_reentrant=False)
+            else:
+                x, update = layer(x, update, *others)
+        return _sum(x, update)
 
-    def layer_arguments(self, batch: Batch) -> list[tuple[Tensor, ...]]:
-        """What else each layer takes."""
-        return [()] * len(self.layers)
+    def rotations(self, batch: Batch) -> list[Tensor | None]:
+        """Each layer's table of rotary positions."""
+        return [None] * len(self.layers)
 
     def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
         """From the last layer's output to the decoder's input, and to any other head's logits."""
@@ -164,11 +173,6 @@ class Bert(nn.Module):
         """Its weight and bias."""
         return (self.mlm.decoder or self.words).weight, self.mlm.bias
 
-    def compile_layers(self) -> None:
-        for layer in self.layers:
-            if isinstance(layer, Layer):
-                layer.compiled = True
-
     def use_vocab_embedding(self, vocab_embedding: VocabEmbedding) -> None:
         self.vocab_embedding = vocab_embedding
         decoder = self.mlm and self.mlm.decoder
@@ -182,9 +186,5 @@ class Bert(nn.Module):
                 )
 
 
-@cache
-def _captured() -> Callable[..., Tensor]:
-    torch._dynamo.config.optimize_ddp = False
-    torch._dynamo.config.recompile_limit = 32  # Each rate of masking has its own shape.
-    torch.compiler.assume_constant_result(has_flash)
-    return torch.compile(Bert.run_layers, mode="reduce-overhead", dynamic=False)
+def _sum(x: Tensor, update: Tensor | None) -> Tensor:
+    return x if update is None else x + update

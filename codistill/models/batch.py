@@ -1,34 +1,37 @@
-"""The model's input: sequences laid end to end, without padding."""
+"""The model's input: sequences laid end to end."""
 
 import dataclasses
 import zlib
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from codistill.ops.sequences import Sequences
 from codistill.ops.transfer import send
 
 
-@dataclass(frozen=True)
-class Batch:
+class Shape(NamedTuple):
+    """The rows of each kind. The first two are those of the heads, in their order."""
+
+    predictions: int
+    sequences: int
+    tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch(Sequences):
     """Every shape and index is worked out on the host, so the model never waits for a device."""
 
     input_ids: Tensor  # [tokens]
     segment_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens], each token's place in its sequence
-    cu_seqlens: Tensor  # [sequences + 1] int32, where each sequence starts
     outputs: Tensor  # [sequences + predictions], the tokens that heads read: [CLS]s, then masked
     masked_lm_ids: Tensor  # [predictions]
     next_sentence_labels: Tensor  # [sequences]
-    runs: tuple[tuple[int, int], ...]
-    """`(count, length)` for each stretch of equally long sequences, longest first."""
-    checksum: int
-    biases: dict[tuple, Tensor] = field(default_factory=dict, init=False, compare=False)
-    """Padded attention's masks, which the layers share."""
+    counts: Tensor  # [3], the `Shape` without any spare rows
+    checksum: Tensor  # It stays on the host.
 
     @classmethod
     def pack(
@@ -45,39 +48,34 @@ class Batch:
         """
         order = packing_order(lengths)
         lengths = lengths[order]
-        rows, positions = np.nonzero(np.arange(input_ids.shape[1]) < lengths[:, None])
-        real = order[rows], positions
-        tokens, labels = input_ids[real], labels[real]
+        real = np.arange(input_ids.shape[1]) < lengths[:, None]
+        tokens, labels = input_ids[order][real], labels[order][real]
         cu_seqlens = np.concatenate(([0], lengths.cumsum()))
         masked = np.flatnonzero(labels >= 0)
-        sizes, counts = np.unique(lengths, return_counts=True)
-
-        def indices(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(np.ascontiguousarray(array, np.int64))
-
-        return cls(
-            input_ids=indices(tokens),
-            segment_ids=indices(segment_ids[real]),
-            positions=indices(positions),
-            cu_seqlens=indices(cu_seqlens).int(),
-            outputs=indices(np.concatenate((cu_seqlens[:-1], masked))),
-            masked_lm_ids=indices(labels[masked]),
-            next_sentence_labels=indices(next_sentence_labels[order]),
-            runs=tuple(zip(counts[::-1].tolist(), sizes[::-1].tolist(), strict=True)),
-            checksum=zlib.crc32(labels.tobytes(), zlib.crc32(tokens.tobytes())),
-        )
+        arrays = {
+            "input_ids": tokens,
+            "segment_ids": segment_ids[order][real],
+            "positions": np.arange(len(tokens)) - np.repeat(cu_seqlens[:-1], lengths),
+            "cu_seqlens": cu_seqlens,
+            "outputs": np.concatenate((cu_seqlens[:-1], masked)),
+            "masked_lm_ids": labels[masked],
+            "next_sentence_labels": next_sentence_labels[order],
+            "counts": np.array(Shape(len(masked), len(lengths), len(tokens))),
+            "checksum": np.array(zlib.crc32(labels.tobytes(), zlib.crc32(tokens.tobytes()))),
+        }
+        return cls._from_arrays(arrays, int(lengths[0]))
 
     @property
     def sequences(self) -> int:
         return len(self.next_sentence_labels)
 
     @property
-    def max_length(self) -> int:
-        return self.runs[0][1]
+    def shape(self) -> Shape:
+        return Shape(len(self.masked_lm_ids), self.sequences, len(self.input_ids))
 
     @property
     def labels(self) -> dict[str, Tensor]:
-        """The right answers, under the names of the model's heads."""
+        """The right answers, under the names of the model's heads. In spare rows they are -1."""
         return {"mlm": self.masked_lm_ids, "nsp": self.next_sentence_labels}
 
     def at_all_tokens(self) -> Self:
@@ -85,21 +83,59 @@ class Batch:
         every = torch.arange(len(self.input_ids), device=self.input_ids.device)
         return dataclasses.replace(self, outputs=every)
 
-    @cached_property
-    def slots(self) -> Tensor:
-        """Each token's place in a flattened `[sequences, max_length]`."""
-        return ((self.positions == 0).cumsum(0) - 1) * self.max_length + self.positions
+    def padded(self, shape: Shape, max_length: int) -> Self:
+        """With spare rows, which weigh nothing. Each spare token is a sequence of its own.
+
+        A `shape` with no sequences leaves out the rows of the next-sentence head.
+        """
+
+        def filled(values: np.ndarray, size: int, filler: int = 0) -> np.ndarray:
+            return np.concatenate((values, np.full(size, filler, values.dtype)))[:size]
+
+        arrays, own = self._arrays(), self.shape
+        first, masked = np.split(arrays["outputs"], [own.sequences])
+        # Spare rows read different tokens, so that no one token gets all their zero gradients.
+        spare = np.arange(max(shape)) % shape.tokens
+        parts = (first, shape.sequences), (masked, shape.predictions)
+        arrays["outputs"] = np.concatenate([np.append(rows, spare)[:size] for rows, size in parts])
+        starts = np.append(arrays["cu_seqlens"], np.arange(own.tokens, shape.tokens) + 1)
+        arrays["cu_seqlens"] = filled(starts, shape.tokens + 1, shape.tokens)
+        for name in ("input_ids", "segment_ids", "positions"):
+            arrays[name] = filled(arrays[name], shape.tokens)
+        arrays["masked_lm_ids"] = filled(arrays["masked_lm_ids"], shape.predictions, -1)
+        arrays["next_sentence_labels"] = filled(arrays["next_sentence_labels"], shape.sequences, -1)
+        return self._from_arrays(arrays, max_length)
 
     def to(self, device: torch.device) -> Self:
         """All the tensors travel in one copy."""
         if device == self.input_ids.device:
             return self
+        arrays = {name: array for name, array in self._arrays().items() if name != "checksum"}
+        joined = send(torch.from_numpy(np.concatenate([*arrays.values()], dtype=np.int32)), device)
+        moved: Any = dict(
+            zip(arrays, joined.long().split([*map(len, arrays.values())]), strict=True)
+        )
+        return dataclasses.replace(self, **moved | {"cu_seqlens": moved["cu_seqlens"].int()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """From a loader's worker, tensors would each go through a file of shared memory."""
+        arrays = {
+            k: v.astype(np.min_scalar_type(-1 - v.max(initial=0)))
+            for k, v in self._arrays().items()
+        }
+        return self._from_arrays, (arrays, self.max_length)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
         values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-        joined = send(torch.cat(list(tensors.values())), device)
-        parts = joined.split([len(tensor) for tensor in tensors.values()])
-        moved: dict = {n: part.to(tensors[n].dtype) for n, part in zip(tensors, parts, strict=True)}
-        return dataclasses.replace(self, **moved)
+        return {name: value.numpy() for name, value in values.items() if isinstance(value, Tensor)}
+
+    @classmethod
+    def _from_arrays(cls, arrays: dict[str, np.ndarray], max_length: int) -> Self:
+        tensors = {
+            name: torch.from_numpy(array.astype(np.int32 if name == "cu_seqlens" else np.int64))
+            for name, array in arrays.items()
+        }
+        return cls(**tensors, max_length=max_length)
 
 
 def packing_order(lengths: np.ndarray) -> np.ndarray:

@@ -2,14 +2,12 @@
 
 from torch import Tensor, nn
 
-from codistill.models.activations import ACTIVATIONS
 from codistill.models.attention import SelfAttention
-from codistill.models.base import Bert, MaskedLMHead
+from codistill.models.base import Bert, Layer, MaskedLMHead
 from codistill.models.batch import Batch
 from codistill.models.families import ClassicConfig
-from codistill.models.layer import Layer
-from codistill.ops.cpu.dropout import dropout
-from codistill.ops.cpu.matmul import Linear
+from codistill.models.modules import Dropout, Linear
+from codistill.ops import ops_for
 
 
 def _norm(config: ClassicConfig) -> nn.LayerNorm:
@@ -23,17 +21,27 @@ class ClassicLayer(Layer):
         self.attention_norm = _norm(config)
         self.mlp_input = nn.Identity()
         self.up = Linear(config.hidden_size, config.intermediate_size)
-        self.activation = ACTIVATIONS[config.hidden_act]
+        self.activation = config.hidden_act
         self.down = Linear(config.intermediate_size, config.hidden_size)
         self.mlp_norm = _norm(config)
         self.dropout = config.hidden_dropout_prob
         self.attention_output_dropout = self.dropout if config.drops_attention_output else 0.0
 
-    def after_attention(self, x: Tensor, context: Tensor) -> Tensor:
-        update = self.attention.out(context)
-        x = self.attention_norm(x + dropout(update, self.attention_output_dropout, self.training))
-        update = self.down(self.activation(self.up(self.mlp_input(x))))
-        return self.mlp_norm(x + dropout(update, self.dropout, self.training))
+    def forward(
+        self,
+        x: Tensor,
+        update: Tensor | None,
+        batch: Batch,
+        keep: Tensor | None,
+        rotations: Tensor | None,
+    ) -> tuple[Tensor, None]:
+        ops, rate = ops_for(x), self.attention_output_dropout * self.training
+        update = self.attention(x, batch, keep)
+        x = x if keep is None else x.index_select(0, keep)
+        _, x = ops.add_norm(x, update, self.attention_norm, rate)
+        update = self.down(ops.activate(self.mlp_input(x), self.activation, self.up))
+        _, x = ops.add_norm(x, update, self.mlp_norm, self.dropout * self.training)
+        return x, None
 
 
 class ClassicBert(Bert):
@@ -47,6 +55,7 @@ class ClassicBert(Bert):
         types = config.type_vocab_size
         self.segments = nn.Embedding(types, width) if types else None
         self.embedding_norm = _norm(config)
+        self.embedding_dropout = Dropout(config.hidden_dropout_prob)
         self.layers = nn.ModuleList(ClassicLayer(config) for _ in range(config.num_hidden_layers))
         self.heads = ("mlm", "nsp") if config.next_sentence_head else ("mlm",)
         self.pooler = Linear(width, width) if config.next_sentence_head else None
@@ -64,8 +73,8 @@ class ClassicBert(Bert):
                 if self.config.token_types
                 else self.segments.weight
             )
-        x = self.embedding_norm(x + self.positions(batch.positions + self.config.first_position))
-        return dropout(x, self.config.hidden_dropout_prob, self.training)
+        x = x + self.positions(batch.positions + self.config.first_position)
+        return self.embedding_dropout(ops_for(x).norm(x, self.embedding_norm))
 
     def summarise(self, x: Tensor, batch: Batch) -> dict[str, Tensor]:
         first, masked = x.split([batch.sequences, len(batch.masked_lm_ids)])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from codistill.errors import InputError
-from codistill.models.activations import ACTIVATIONS
+from codistill.ops.reference import ACTIVATIONS
 
 HUGE = 1e38
 # Far above any BERT in use. Past them a slip would exhaust the memory before it gave an error.

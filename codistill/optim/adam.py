@@ -1,43 +1,69 @@
-"""torch's fused Adam kernel, for the optimizers that build on it."""
-
-from typing import Any
+"""AdamW on torch's fused kernel, and the form that it has in Google's BERT code."""
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
+
+from codistill.optim.optimizer import Optimizer, Update
+from codistill.optim.parameters import Stack
 
 
-def adam_step(
-    optimizer: Any,
-    moved: list[Tensor],
-    weights: list[Any],
-    group: dict,
-    lr: float,
-    weight_decay: float = 0.0,
-) -> None:
-    """Advance the moments of `weights`, and apply the resulting AdamW step to `moved`."""
-    states = [optimizer.state[weight] for weight in weights]
-    for weight, state in zip(weights, states, strict=True):
-        if not state:
-            state["step"] = torch.zeros((), device=weight.device)
-            state["exp_avg"] = torch.zeros_like(weight)
-            state["exp_avg_sq"] = torch.zeros_like(weight)
-    adam(
-        moved,
-        [weight.grad for weight in weights],
-        [state["exp_avg"] for state in states],
-        [state["exp_avg_sq"] for state in states],
-        [],
-        [state["step"] for state in states],
-        fused=True,
-        grad_scale=optimizer.grad_scale,
-        found_inf=optimizer.found_inf,
-        amsgrad=False,
-        beta1=group["betas"][0],
-        beta2=group["betas"][1],
-        lr=lr,
-        weight_decay=weight_decay,
-        decoupled_weight_decay=bool(weight_decay),
-        eps=group["eps"],
-        maximize=False,
-    )
+class AdamW(Optimizer):
+    eps = 1e-8
+
+    @classmethod
+    def state_keys(cls, kind: str) -> tuple[str, ...]:
+        return "exp_avg", "exp_avg_sq"
+
+    def update(self, stack: Stack, state: dict[str, Tensor], how: Update) -> None:
+        self.adam(stack, state, how, self.weight_decay(stack))
+
+    def adam(
+        self,
+        stack: Stack,
+        state: dict[str, Tensor],
+        how: Update,
+        weight_decay: float,
+        moved: Tensor | None = None,
+    ) -> None:
+        """Advance the moments, and apply the step to the weights, or to `moved` in their place."""
+        moved = stack.values if moved is None else moved
+        stacked = stack.gradients, state["exp_avg"], state["exp_avg_sq"]
+        if moved is None:
+            tensors = [stack.parts, *map(list, stacked)]
+        else:
+            tensors = [[each] for each in (moved, *stacked)]
+        # The kernel divides and skips as it goes, so there is no extra pass and no host sync.
+        torch._fused_adamw_(  # type: ignore[call-overload]
+            *tensors,
+            [],
+            [self.bias_correction_steps()] * len(tensors[0]),
+            lr=how.lr,
+            beta1=self.config.beta1,
+            beta2=self.config.beta2,
+            weight_decay=weight_decay,
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=how.divisor,
+            found_inf=how.skipped,
+        )
+
+    def bias_correction_steps(self) -> Tensor:
+        return self.steps
+
+
+class BertAdam(AdamW):
+    """It has no bias correction, and clips each tensor's gradient by itself."""
+
+    eps = 1e-6
+
+    def divisor(self, norm: Tensor, loss_scale: Tensor) -> Tensor:
+        return loss_scale
+
+    def update(self, stack: Stack, state: dict[str, Tensor], how: Update) -> None:
+        divisors = super().divisor(self.whole_norms(stack, stack.gradients).T, how.divisor)
+        stack.gradients.flatten(1).div_(divisors)
+        super().update(stack, state, how._replace(divisor=torch.ones_like(how.divisor)))
+
+    def bias_correction_steps(self) -> Tensor:
+        return self.steps + 1e9  # After so many updates, AdamW corrects nothing either.

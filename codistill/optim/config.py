@@ -7,6 +7,14 @@ from typing import Literal
 from codistill.options.fields import MOST_STEPS, Condition, free, option
 
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+OPTIMIZERS = {
+    "lamb": "lamb:Lamb",
+    "adam": "adam:AdamW",
+    "muon": "muon:Muon",
+    "bert_lamb": "lamb:BertLamb",
+    "bert_adam": "adam:BertAdam",
+}
+"""Each one's class in this package, by name, since a config must not import torch."""
 
 _MUON = Condition(lambda o: o.optimizer == "muon", "with --optimizer muon")
 WSD = Condition(lambda o: o.lr_schedule == "wsd", "with --lr_schedule wsd")

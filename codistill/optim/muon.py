@@ -1,121 +1,73 @@
 """Muon (Jordan et al., 2024) for the hidden matrices, and AdamW for all other weights."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
-
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
-from torch.optim.sgd import sgd
 
-from codistill.distributed.collectives import lengthened, stack_from_ranks
+from codistill.distributed.collectives import lengthened
 from codistill.distributed.dtensor import part_for, sharded_like, whole
-from codistill.optim.adam import adam_step
+from codistill.ops import ops_for
+from codistill.ops.replay import uncaptured
+from codistill.optim.adam import AdamW
+from codistill.optim.optimizer import Update
+from codistill.optim.parameters import Stack
 
 MOMENTUM = 0.9
 UPDATE_RMS = 0.2
 """About that of AdamW's updates, so that the two can share a rate and a weight decay."""
 _NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
-_BUCKET_ELEMENTS = 1 << 26  # This bounds the scratch memory.
 
 
-class Muon(torch.optim.Optimizer):
-    """A group with `wholes` holds hidden matrices, or this rank's parts of those.
+class Muon(AdamW):
+    """Each rank of the team orthogonalises a share of the matrices."""
 
-    Each rank of the `team` orthogonalises a share of them, in `dtype`. As in torch's fused
-    optimizers, gradients are first divided by `grad_scale`, and nothing changes if `found_inf`
-    is 1.
-    """
+    @classmethod
+    def state_keys(cls, kind: str) -> tuple[str, ...]:
+        return ("momentum",) if kind == "hidden" else super().state_keys(kind)
 
-    _step_supports_amp_scaling = True
-    grad_scale: Tensor
-    found_inf: Tensor
-
-    def __init__(
-        self,
-        params: Any,
-        lr: float,
-        betas: tuple[float, float],
-        team: ProcessGroup | None = None,
-        dtype: torch.dtype = torch.float32,
-    ) -> None:
-        self.team, self.dtype = team if team and team.size() > 1 else None, dtype
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": 1e-8, "weight_decay": 0.0})
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            if "wholes" not in group:
-                weights = [weight for weight in group["params"] if weight.grad is not None]
-                adam_step(self, weights, weights, group, group["lr"], group["weight_decay"])
-                continue
-            pairs = zip(group["params"], group["wholes"], strict=True)
-            for bucket in _buckets([pair for pair in pairs if pair[0].grad is not None]):
-                parts, wholes = zip(*bucket, strict=True)
-                self._update(parts, wholes, group)
-
-    def _update(self, parts: tuple[Any, ...], wholes: tuple[Tensor, ...], group: dict) -> None:
-        gradients, live = [part.grad for part in parts], 1 - self.found_inf
-        for part in parts:
-            if "momentum" not in self.state[part]:
-                self.state[part]["momentum"] = torch.zeros_like(part)
-        momenta = [self.state[part]["momentum"] for part in parts]
-        # At a rate of zero, torch's fused SGD only unscales the gradients and averages them.
-        sgd(
-            list(parts),
-            gradients,
-            momenta,
-            fused=True,
-            grad_scale=self.grad_scale,
-            found_inf=self.found_inf,
-            momentum=MOMENTUM,
-            dampening=MOMENTUM,
-            lr=0.0,
-            weight_decay=0.0,
-            nesterov=False,
-            maximize=False,
+    def update(self, stack: Stack, state: dict[str, Tensor], how: Update) -> None:
+        if stack.kind != "hidden":
+            # Adam multiplies the decay by the rate, so dividing it keeps the decay as it was.
+            scale = self.config.embedding_lr_scale if stack.kind == "table" else 1.0
+            decay = self.weight_decay(stack) / scale
+            return self.adam(stack, state, how._replace(lr=how.lr * scale), decay)
+        ops, like, live = ops_for(stack.gradients), stack.weights[0], 1 - how.skipped
+        dtype = torch.bfloat16 if self.precision == "bf16" else stack.gradients.dtype
+        updates = ops.nesterov(
+            stack.gradients, state["momentum"], live / how.divisor, MOMENTUM, dtype
         )
-        torch._foreach_lerp_(gradients, momenta, MOMENTUM)  # Nesterov's look ahead.
+        if stack.values is None:
+            updates = torch.stack([whole(sharded_like(part, like)) for part in updates])
+        updates = self._orthogonalised(updates)
+        if stack.values is None:
+            updates = torch.stack([part_for(like, matrix) for matrix in updates])
+        lr = live * how.lr
+        kept, size = 1 - lr * self.weight_decay(stack), UPDATE_RMS * max(like.shape) ** 0.5
+        for part, update in stack.beside(updates):
+            ops.descend(part, update, kept, lr * size)
 
-        joined = (whole(sharded_like(g, like)) for g, like in zip(gradients, wholes, strict=True))
-        stack = torch.stack([_wide(matrix) for matrix in joined])
-        stack.masked_fill_(self.found_inf > 0, 0)
-        stack = self._orthogonalised(stack).float()
-        stack *= live * (-group["lr"] * UPDATE_RMS * stack.shape[2] ** 0.5)
-        updates = [
-            part_for(like, update if update.shape == like.shape else update.T.contiguous())
-            for like, update in zip(wholes, stack, strict=True)
-        ]
-        torch._foreach_mul_(parts, 1 - live * (group["lr"] * group["weight_decay"]))
-        torch._foreach_add_(parts, updates)
-
-    def _orthogonalised(self, stack: Tensor) -> Tensor:
-        if self.team is None:
-            return orthogonalise(stack, self.dtype)
-        each, rank = -(-len(stack) // self.team.size()), self.team.rank()
-        own = orthogonalise(stack[rank * each : (rank + 1) * each], self.dtype)
-        return stack_from_ranks(lengthened(own, each), self.team).flatten(0, 1)[: len(stack)]
+    def _orthogonalised(self, matrices: Tensor) -> Tensor:
+        if not (team := self.team):
+            return orthogonalise(matrices)
+        each = -(-len(matrices) // team.size())
+        own = lengthened(orthogonalise(matrices[team.rank() * each :][:each]), each)
+        everyones = own.new_empty((team.size(), *own.shape))
+        uncaptured(lambda: dist.all_gather(list(everyones), own, group=team))
+        return everyones.flatten(0, 1)[: len(matrices)]
 
 
-def orthogonalise(stack: Tensor, dtype: torch.dtype) -> Tensor:
-    """Bring the singular values of each wide matrix near to 1, by Newton-Schulz iteration."""
-    x = (stack / stack.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)).to(dtype)
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Bring the singular values of each matrix near to 1, by Newton-Schulz iteration."""
+    norms = torch.linalg.vector_norm(
+        matrices, dim=(1, 2), keepdim=True, dtype=torch.promote_types(matrices.dtype, torch.float32)
+    )
+    x = matrices * (1 / norms.clamp(min=1e-20)).to(matrices.dtype)
+    tall = x.shape[1] > x.shape[2]
     for a, b, c in _NEWTON_SCHULZ:
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        # As a completed square, a + bG + cG² needs no pass over memory besides its product.
+        gram = x.mT @ x if tall else x @ x.mT
+        gram.diagonal(0, 1, 2).add_(b / (2 * c))
+        polynomial = torch.baddbmm(gram, gram, gram, beta=0, alpha=c)
+        polynomial.diagonal(0, 1, 2).add_(a - b * b / (4 * c))
+        x = x @ polynomial if tall else polynomial @ x
     return x
-
-
-def _wide(matrix: Tensor) -> Tensor:
-    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-
-
-def _buckets(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Matrices of one shape, or of its transpose, go through the iteration together."""
-    alike = defaultdict(list)
-    for part, like in pairs:
-        alike[min(like.shape), max(like.shape)].append((part, like))
-    for (height, width), members in alike.items():
-        most = max(1, _BUCKET_ELEMENTS // (height * width))
-        yield from (members[first : first + most] for first in range(0, len(members), most))

@@ -1,124 +1,140 @@
-"""One update: unscale, clip, skip if not finite, and step."""
+"""What all optimizers share: unscaling, clipping, skipping a bad step, and their saved form."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pkgutil import resolve_name
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from codistill.distributed.dtensor import local, part_for, sharded_like
-from codistill.optim.config import OptimizerConfig
-from codistill.optim.norms import Norms, ShardedNorms
-
-OptimizerFactory = Callable[..., torch.optim.Optimizer]
-"""Takes the parameter groups, and the keywords `norms`, `lr` and `betas`."""
-States = dict[Tensor, dict[str, Tensor]]
+from codistill.optim.config import OPTIMIZERS, OptimizerConfig
+from codistill.optim.parameters import Parameters, Stack
 
 
-class Optimizer:
-    """Any torch optimizer, with clipping, loss scaling, and a saved form that suits any layout.
+class Update(NamedTuple):
+    """One step's numbers. They are tensors on the device, so that the step can be replayed."""
 
-    Of a weight that is sharded over the `team`, the inner optimizer sees only this rank's part.
-    """
+    lr: Tensor
+    divisor: Tensor
+    """Gradients are yet to be divided by this, which unscales and clips them."""
+    skipped: Tensor
+    """1 if the gradients are not finite, in which case nothing may change. Otherwise 0."""
+
+
+class Optimizer(ABC):
+    """Of a weight that is sharded over the `team`, it sees and updates only this rank's part."""
+
+    linear_decay = True
+    """Whether its rate decays linearly by default. Each keeps its curve from older trainers."""
+    stack_elements = 1 << 26
+    """It updates about so many together, which bounds its scratch memory."""
 
     def __init__(
         self,
-        weights: Mapping[str, Tensor],
-        factory: OptimizerFactory,
+        parameters: Parameters,
         config: OptimizerConfig,
         team: ProcessGroup | None = None,
-        hidden: Sequence[str] = (),
+        precision: str = "fp32",
     ) -> None:
-        """The matrices named as `hidden` get a group of their own, which lists their `wholes`."""
-        self.weights, self.max_norm = weights, config.max_grad_norm
-        self.parts = {n: local(w.data) if isinstance(w, DTensor) else w for n, w in weights.items()}
-        self.sharded = [name for name in weights if isinstance(weights[name], DTensor)]
-        self.norms = Norms()
-        if self.sharded and team:
-            self.norms = ShardedNorms({self.parts[name]: weights[name] for name in weights}, team)
-        matrices = [w for name, w in self.parts.items() if w.ndim > 1 and name not in hidden]
-        vectors = [weight for weight in self.parts.values() if weight.ndim == 1]
-        # The optimizers multiply the decay by the rate, so this keeps the decay as it was.
-        scale = config.embedding_lr_scale if hidden else 1.0
-        groups = [
-            {"params": matrices, "lr_scale": scale, "weight_decay": config.weight_decay / scale},
-            {"params": vectors, "weight_decay": 0.0},  # Biases and LayerNorm.
-        ]
-        if hidden:
-            parts, wholes = ([each[name] for name in hidden] for each in (self.parts, weights))
-            groups.append({"params": parts, "wholes": wholes, "weight_decay": config.weight_decay})
-        betas = config.beta1, config.beta2
-        self.inner: Any = factory(groups, norms=self.norms, lr=0.0, betas=betas)
+        self.parameters, self.config, self.precision = parameters, config, precision
+        self.team = team if team and team.size() > 1 else None
+        self.sharded = any(stack.values is None for stack in parameters.stacks)
+        self.steps = torch.zeros((), device=parameters.values.device, dtype=torch.float32)
+        """The updates so far, with the one under way."""
+        self.state = {
+            stack: {key: torch.zeros_like(stack.gradients) for key in self.state_keys(stack.kind)}
+            for whole in parameters.stacks
+            for stack in whole.split(self.stack_elements)
+        }
+        self._unreached: set[Tensor] = set()
+
+    @classmethod
+    @abstractmethod
+    def state_keys(cls, kind: str) -> tuple[str, ...]:
+        """The tensors that it keeps for each weight of this kind. They start as zeros."""
+
+    @abstractmethod
+    def update(self, stack: Stack, state: dict[str, Tensor], how: Update) -> None:
+        """Move these weights. It may overwrite their gradients, and must not wait for a device."""
+
+    def weight_decay(self, stack: Stack) -> float:
+        return 0.0 if stack.kind == "vector" else self.config.weight_decay
 
     @torch.no_grad()
-    def step(self, lr: float, loss_scale: Tensor) -> Tensor:
+    def step(self, lr: Tensor, loss_scale: Tensor) -> Tensor:
         """Apply and clear the gradients, and return their norm. Unless finite, they go unused."""
-        for name in self.sharded:  # FSDP may move a part when it first runs.
-            weight, part = self.weights[name], self.parts[name]
-            assert weight.grad is not None
-            part.data, part.grad, weight.grad = local(weight.data), local(weight.grad), None
-        moved = [part for part in self.parts.values() if part.grad is not None]
-        gradients: list[Any] = [part.grad for part in moved]
-        norms = self.norms.whole(_norms(gradients), moved)
-        skipped = ~(norm := norms.norm()).isfinite()
-        divisor = torch.maximum(loss_scale, norm / self.max_norm) if self.max_norm else loss_scale
-        if self.max_norm and getattr(self.inner, "clips_each_tensor", False):
-            torch._foreach_div_(
-                gradients, torch.maximum(loss_scale, norms / self.max_norm).unbind()
-            )
-            divisor = torch.ones_like(divisor)
-        for group in self.inner.param_groups:
-            group["lr"] = lr * group.get("lr_scale", 1.0)
-        if getattr(self.inner, "_step_supports_amp_scaling", False):  # As torch's GradScaler asks.
-            # The fused kernels divide and skip as they go: no extra pass, and no host sync.
-            self.inner.grad_scale, self.inner.found_inf = divisor, skipped.float()
-            self.inner.step()
-        elif not skipped:
-            torch._foreach_div_(gradients, divisor)
-            self.inner.step()
-        self.inner.zero_grad()
+        squares = [self.share(stack, squared_norms(stack.gradients)) for stack in self.state]
+        norm = self.summed(torch.cat(squares).sum()).sqrt()
+        how = Update(lr, self.divisor(norm, loss_scale), (~norm.isfinite()).float())
+        self.steps += 1 - how.skipped
+        with self._sparing_unreached():
+            for stack, state in self.state.items():
+                self.update(stack, state, how)
+        self.parameters.zero_gradients()
         return norm / loss_scale
+
+    def divisor(self, norm: Tensor, loss_scale: Tensor) -> Tensor:
+        most = self.config.max_grad_norm
+        return torch.maximum(loss_scale, norm / most) if most else loss_scale
+
+    def whole_norms(self, stack: Stack, *stacked: Tensor) -> Tensor:
+        """`[len(stacked), weights]`, of tensors that are cut as this stack's weights are."""
+        return self.summed(self.share(stack, torch.stack([*map(squared_norms, stacked)]))).sqrt()
+
+    def share(self, stack: Stack, squares: Tensor) -> Tensor:
+        """A part that several of the team's ranks hold must still count once in their sum."""
+        if not (self.sharded and self.team):
+            return squares
+        weight = stack.weights[0]
+        shards = weight.device_mesh.size() if isinstance(weight, DTensor) else 1
+        return squares * (shards / self.team.size())
+
+    def summed(self, shares: Tensor) -> Tensor:
+        if self.sharded and self.team:
+            dist.all_reduce(shares, group=self.team)
+        return shares
+
+    def spare_unused_weights(self) -> None:
+        """Keep the weight decay off any weight that has never had a gradient."""
+        self._unreached = set(self.parameters.weights.values())
+        for weight in self._unreached:
+            weight.register_post_accumulate_grad_hook(self._unreached.discard)
+
+    @contextmanager
+    def _sparing_unreached(self) -> Iterator[None]:
+        kept = {weight: weight.clone() for weight in self._unreached}
+        yield
+        for weight, values in kept.items():
+            weight.copy_(values)
 
     def state_dict(self) -> dict[str, Tensor]:
         """`step`, the count of updates, and each parameter's other state as `KEY.NAME`."""
-        saved, states = {}, self._completed(self.inner.state)
-        for name, part in self.parts.items():
-            for key, value in states[part].items():
-                if key != "step":
-                    alike = value.shape == part.shape
-                    saved[f"{key}.{name}"] = sharded_like(
-                        value, self.weights[name] if alike else part
-                    )
-        steps = [own["step"].float() for own in self.inner.state.values() if "step" in own]
-        return saved | ({"step": steps[0]} if steps else {})
+        saved = {"step": self.steps}
+        for stack, state in self.state.items():
+            for key, stacked in state.items():
+                for name, weight, part in zip(stack.names, stack.weights, stacked, strict=True):
+                    saved[f"{key}.{name}"] = sharded_like(part, weight)
+        return saved
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
-        """A parameter with no saved state, such as a new projection, starts from zeros."""
-        states: States = {part: {} for part in self.parts.values()}
-        for entry, value in saved.items():
-            key, _, name = entry.partition(".")
-            if (weight := self.weights.get(name)) is not None:
-                part = part_for(weight, value) if value.shape == weight.shape else value
-                states[self.parts[name]][key] = part.to(weight.device, copy=True).contiguous()
-        for part, own in self._completed(states).items():
-            if "step" in saved:
-                own["step"] = saved["step"].to(part.device, copy=True)
-            self.inner.state[part] = own
-
-    def _completed(self, states: States) -> States:
-        """With zeros for each parameter that has had no gradient, where its group has state."""
-        completed = {}
-        for group in self.inner.param_groups:
-            keys = {key for part in group["params"] for key in states.get(part, ())} - {"step"}
-            for part in group["params"]:
-                completed[part] = states.get(part) or {key: torch.zeros_like(part) for key in keys}
-        return completed
+        """A parameter with no saved state, such as a new projection, keeps its zeros."""
+        for entry, own in self.state_dict().items():
+            if entry in saved:
+                local(own).copy_(part_for(own, saved[entry]))
 
 
-def _norms(tensors: list[Tensor]) -> Tensor:
-    if not tensors[0].is_cpu:
-        return torch.stack(torch._foreach_norm(tensors))
-    # BLAS does this several times faster than torch's CPU norm.
-    return torch.stack([t.view(-1).dot(t.view(-1)) for t in tensors]).sqrt()
+def optimizer_class(name: str) -> type[Optimizer]:
+    return resolve_name(f"codistill.optim.{OPTIMIZERS[name]}")
+
+
+def squared_norms(stacked: Tensor) -> Tensor:
+    rows = stacked.flatten(1)
+    if rows.is_cpu and rows.shape[1] > 1 << 14:  # BLAS does this several times faster than torch.
+        return torch.stack([row.dot(row) for row in rows])
+    return torch.linalg.vector_norm(rows, dim=1).square()

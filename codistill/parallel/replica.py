@@ -1,29 +1,24 @@
 """How one replica is spread over a team's ranks.
 
 By default every rank takes its own slice of the batch. The vocabulary's parameters may be sharded
-over each tensor-parallel group, and the rest are either replicated by DDP or sharded by FSDP2.
+over each tensor-parallel group, and the rest are either replicated or sharded by FSDP2.
 
 If the layers are split too, a group shares one slice of the batch, and acts as one rank would.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import DeviceMesh, ProcessGroup
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel as DDP
 
-from codistill.data.rows import Rows
 from codistill.distributed.collectives import flat_dist_call
 from codistill.distributed.dtensor import local
 from codistill.distributed.teams import Teams
-from codistill.losses import Term, head_loss
 from codistill.models.base import Bert, VocabEmbedding
-from codistill.models.batch import Batch
 from codistill.models.build import allocate
 from codistill.parallel.tensor_parallel import (
     SharedBatchEmbedding,
@@ -38,11 +33,11 @@ class ParallelDims:
         teams: Teams,
         device: torch.device,
         fsdp: bool = False,
-        compiled: bool = False,
         layer_shards: int = 1,
+        replays: bool = False,
     ) -> None:
         """`layer_shards` is 1, or the size of the tensor-parallel group."""
-        self.teams, self.device, self.compiled = teams, device, compiled
+        self.teams, self.device, self.replays = teams, device, replays
         self.layer_shards = layer_shards
         self.dp_size, self.dp_rank = (n // layer_shards for n in (teams.team_size, teams.team_rank))
         """The slices of the team's batch, and which of them this rank takes."""
@@ -72,8 +67,6 @@ class ParallelDims:
         model.use_vocab_embedding(self.vocab_embedding)
         if self.layer_shards > 1:
             split_layers(model, self.mesh["tp"])
-        if self.compiled:
-            model.compile_layers()
         return allocate(model, self.device)
 
     def by_holders(self, weights: Iterable[Tensor]) -> list[tuple[list[Tensor], ProcessGroup]]:
@@ -94,89 +87,35 @@ class ParallelDims:
 class Replica:
     """The model being trained, and the sums that make its gradients the team's.
 
-    Every rank of the team must bring the same weights. `extras` are trained beside the model.
+    Every rank of the team must bring the same weights.
     """
 
-    def __init__(self, model: Bert, dims: ParallelDims, extras: Sequence[Tensor] = ()) -> None:
+    def __init__(self, model: Bert, dims: ParallelDims) -> None:
         self.model, self.teams, self.dims = model, dims.teams, dims
-        self.module: nn.Module = model
-        group = self.teams.team_group
-        tables = {n: w for n, w in model.named_parameters() if isinstance(w, DTensor)}
-        # What neither DDP nor FSDP averages, in buckets that each take one all-reduce.
-        self._unwrapped = dims.by_holders([*tables.values(), *extras])
-        if dims.layer_shards > 1:
-            self._keep_split_layers(extras)
-        elif dims.fsdp:
-            mesh = DeviceMesh.from_group(group, dims.device.type)
-            for layer in model.layers:
-                fully_shard(layer, mesh=mesh)
-            fully_shard(model, mesh=mesh, ignored_params=set(tables.values()))
-        elif self.teams.team_size > 1:
-            DDP._set_params_and_buffers_to_ignore_for_model(model, list(tables))
-            # Some of transformers' models have weights that a masked LM never reads. A DDP that
-            # looks for those keeps its first buckets.
-            self.module = DDP(
-                model,
-                process_group=group,
-                init_sync=False,
-                gradient_as_bucket_view=True,
-                find_unused_parameters=not model.config.unpadded,
-            )
-            if model.config.unpadded:
-                self._settle_buckets(dims.device)
-
-    def _keep_split_layers(self, extras: Sequence[Tensor]) -> None:
-        """DDP takes no DTensors, and FSDP is given only the layers' split weights.
-
-        The few whole weights are averaged over the entire team, although a group's ranks compute
-        the same gradients for them. A GPU's sums are not repeatable, so the copies would drift.
-        """
-        model, dims = self.model, self.dims
-        layers: list[list[Tensor]]
-        layers = [[w for w in each.parameters() if isinstance(w, DTensor)] for each in model.layers]
-        in_layers = {weight for weights in layers for weight in weights}
-        rest = [weight for weight in model.parameters() if weight not in in_layers]
-        self._unwrapped = dims.by_holders([*rest, *extras])
-        if dims.fsdp:
-            for module in (*model.layers, model):
-                fully_shard(module, mesh=dims.mesh["dp"], ignored_params=set(rest))
-        else:
-            self._unwrapped += [(weights, self.teams.dp_group) for weights in layers]
-
-    def _settle_buckets(self, device: torch.device) -> None:
-        """DDP regroups its gradients after its first pass, which reorders their sums.
-
-        Spending that pass on a dummy makes the first step of a resumed run like any other.
-        """
-        batch = Batch.pack(*Rows.filler()).to(device)
-        losses = [
-            head_loss(logits, [Term.of_labels(batch.labels[head])], 0).total
-            for head, logits in self.module(batch).items()
-        ]
-        torch.autograd.backward(losses)
-        self.model.zero_grad()
-
-    @contextmanager
-    def micro_batch(self, last: bool) -> Iterator[None]:
-        """Around a forward and backward pass. After the last, gradients are the ranks' mean."""
-        if isinstance(self.module, DDP) and not last:
-            with self.module.no_sync():
-                yield
+        self._split = [weight for weight in model.parameters() if isinstance(weight, DTensor)]
+        """The weights that the tensor-parallel group splits, and that FSDP does not take."""
+        if not dims.fsdp:
             return
-        yield  # FSDP reduces every time, so that whole gradients are never held.
-        if last and self.teams.team_size > 1:
-            for weights, group in self._unwrapped:
-                self._average(weights, group)
+        if dims.layer_shards > 1:  # FSDP is given only the layers' split weights.
+            in_layers = {w for w in model.layers.parameters() if isinstance(w, DTensor)}
+            mesh, ignored = dims.mesh["dp"], set(model.parameters()) - in_layers
+            self._split = [weight for weight in self._split if weight in ignored]
+        else:
+            mesh = DeviceMesh.from_group(self.teams.team_group, dims.device.type)
+            ignored = set(self._split)
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=mesh, ignored_params=ignored)  # type: ignore[call-overload]
 
     @torch.no_grad()
-    def _average(self, weights: Sequence[Tensor], group: ProcessGroup) -> None:
-        gradients = [local(weight.grad) for weight in weights if weight.grad is not None]
+    def reduce_split_gradients(self) -> None:
+        """Make them the ranks' mean. FSDP has done that for its own, after each micro-batch."""
+        teams = self.teams
         # A table's gradient is already the sum over the batches of its tensor-parallel group.
-        terms = self.dims.dp_size if group is self.teams.dp_group else self.teams.team_size
-        for gradient in gradients if terms > 1 else ():
-            gradient /= terms
-        if group.size() > 1:
-            flat_dist_call(gradients, dist.all_reduce, group=group)
+        gradients = [local(weight.grad) for weight in self._split if weight.grad is not None]
+        if gradients and self.dims.dp_size > 1:
+            torch._foreach_div_(gradients, self.dims.dp_size)
+        if gradients and teams.dp_group.size() > 1:
+            flat_dist_call(gradients, dist.all_reduce, group=teams.dp_group)
 
     def reshard(self) -> None:
         """After a forward pass with no backward, FSDP still holds some weights whole."""

@@ -8,9 +8,9 @@ and an unpadded batch has another count every time.
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh, ProcessGroup
@@ -26,9 +26,8 @@ from codistill.distributed.collectives import (
 )
 from codistill.distributed.dtensor import local, sharded
 from codistill.losses import LazyLogits, VocabShard
-from codistill.models.base import Bert, VocabEmbedding
-from codistill.models.layer import Layer
-from codistill.ops.cpu.matmul import linear
+from codistill.models.base import Bert, Layer, VocabEmbedding
+from codistill.ops import ops_for
 
 
 class VocabParallelEmbedding(VocabEmbedding):
@@ -139,8 +138,6 @@ class _Heads(ParallelStyle):
     def _apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
         module.heads //= device_mesh.size()
         module.part = device_mesh.get_local_rank(), device_mesh.size()
-        if device_mesh.device_type != "cpu":
-            _wrap(module, _with_own_masks, device_mesh)
         return module
 
 
@@ -155,17 +152,17 @@ def _shard_parameter(module: nn.Module, name: str, mesh: DeviceMesh, dim: int) -
     setattr(module, name, nn.Parameter(sharded(weight, mesh, dim), weight.requires_grad))
 
 
-def _wrap(module: nn.Module, wrapper: Callable[..., Tensor], *settings: Any) -> None:
-    """A hook would do the same, but the compiler would tell every layer apart by its hooks."""
+def _wrap(module: nn.Module, wrapper: Callable[..., Any], *settings: Any) -> None:
     module.forward = partial(wrapper, module, *settings)
 
 
 def _summed_linear(module: Any, group: ProcessGroup, x: Tensor) -> Tensor:
-    total = sum_parts(linear(x, module.weight), group)
+    unbiased: Any = SimpleNamespace(weight=module.weight, bias=None)
+    total = sum_parts(ops_for(x).linear(x, unbiased), group)
     return total if module.bias is None else total + module.bias.to(total.dtype)
 
 
-def _with_local_weights(layer: nn.Module, *arguments: Any) -> Tensor:
+def _with_local_weights(layer: nn.Module, *arguments: Any) -> Any:
     """While it runs, the layer sees this rank's parts, and so is simply a narrower layer."""
     split = [
         (vars(module), name, weight)
@@ -187,14 +184,3 @@ def _among_all_columns(dropout: Any, index: int, count: int, x: Tensor) -> Tenso
     if not (dropout.training and dropout.p):
         return x
     return type(dropout).forward(dropout, x.repeat(1, count)).chunk(count, 1)[index].contiguous()
-
-
-def _with_own_masks(attention: Any, mesh: DeviceMesh, *arguments: Any) -> Tensor:
-    """The ranks share a seed, so a fused kernel would give all their heads the same masks."""
-    if not (attention.training and attention.dropout):
-        return type(attention).forward(attention, *arguments)
-    accelerator = torch.get_device_module(mesh.device_type)
-    seed = int(torch.randint(1 << 62, ())) + mesh.get_local_rank()
-    with torch.random.fork_rng([accelerator.current_device()], device_type=mesh.device_type):
-        accelerator.manual_seed(seed)
-        return type(attention).forward(attention, *arguments)

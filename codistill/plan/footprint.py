@@ -8,15 +8,14 @@ import torch
 
 from codistill.comm.codec import encoded_size
 from codistill.losses.logits import ACCELERATOR_CHUNK, CPU_CHUNK
-from codistill.losses.shortcuts import KERNEL_CHUNKS
 from codistill.models.build import build_meta_model, parameter_count
 from codistill.models.families import BertConfig, ModernConfig
-from codistill.ops.cpu import kernels
+from codistill.optim.optimizer import optimizer_class
 from codistill.optim.precision import DTYPES
 from codistill.plan.sample import DataSample
 from codistill.spec.averaging import choose_averaging
 from codistill.spec.run import RunSpec
-from codistill.training.builders import OPTIMIZERS, hidden_matrices
+from codistill.training.builders import hidden_matrices
 
 # A process that has trained with torch. On a GPU it is a guess at CUDA's context and kernels.
 _CPU_PROCESS_BYTES, _GPU_PROCESS_BYTES = 410 << 20, 1 << 30
@@ -51,11 +50,13 @@ class Footprint:
         self.payload = encoded_size(meta, distill.wire_format) if self.peers else 0
         weights = dict(meta.named_parameters())
         self.largest = max(weight.numel() for weight in weights.values())
-        matrices = hidden_matrices(meta) if OPTIMIZERS[config.optimizer.name].orthogonalises else []
-        self.orthogonalised = sum(weights[name].numel() for name in matrices)
+        keys, hidden = optimizer_class(config.optimizer.name).state_keys, hidden_matrices(meta)
+        self.hidden = sum(weights[name].numel() for name in hidden)
+        state = self.hidden * len(keys("hidden")) + (self.count - self.hidden) * len(keys("table"))
+        self.ops = spec.execution.ops(device)
         self.averaging = choose_averaging(config)
-        # The weights, two moments, any moving average, and the state of averaging.
-        self.copies = 3 - self.orthogonalised / self.count + bool(config.optimizer.ema_decay)
+        # The weights, the optimizer's state, any moving average, and the state of averaging.
+        self.copies = 1 + state / self.count + bool(config.optimizer.ema_decay)
         self.copies += self.averaging.saved_copies if self.averaging else 0
 
     @cached_property
@@ -64,8 +65,8 @@ class Footprint:
 
     @property
     def least_bytes(self) -> float:
-        """What a rank holds once it has its gradients, however small the batch."""
-        return self._held + self._gradients
+        """What a rank holds, however small the batch."""
+        return self._held
 
     @property
     def snapshot_bytes(self) -> float:
@@ -105,20 +106,15 @@ class Footprint:
 
     @property
     def _held(self) -> float:
-        """From step to step."""
+        """From step to step, with the gradients."""
         config, teacher = self.config, self.spec.teacher
-        held = 4 * self.copies * self._local(self.model, config.parallel.fsdp)
+        held = 4 * (self.copies + 1) * self._local(self.model, config.parallel.fsdp)
         held += 4 * sum(map(self._local, self.peers))
         if teacher and (teacher.cache or config.teacher.ranks):
             held += 4 * _tables(teacher.config) / config.parallel.tensor_parallel_size
         elif teacher:
             held += self._frozen_bytes(teacher.config, teacher.precision)
-        return held + 4 * self._local(self.model) * self._has_buckets
-
-    @property
-    def _gradients(self) -> float:
-        """Those that are not in DDP's buckets."""
-        return 4 * self._local(self.model, self.config.parallel.fsdp) * (not self._has_buckets)
+        return held
 
     @property
     def _waste(self) -> float:
@@ -126,11 +122,6 @@ class Footprint:
         lengths = self.sample.lengths
         varies = self.on_cpu and (lengths < lengths.max()).mean() > 0.01
         return _CPU_BATCH_FRAGMENTATION[self.spec.precision] / _FRAGMENTATION if varies else 1
-
-    @property
-    def _has_buckets(self) -> bool:
-        """DDP keeps the gradients' memory from step to step."""
-        return self.spec.team_size > 1 and self.shards == 1 and not self.config.parallel.fsdp
 
     def _micro_batch(self, accumulation: int) -> int:
         return self.config.data.train_batch_size // self.spec.dp_size // accumulation
@@ -150,8 +141,8 @@ class Footprint:
         sources = len(self.peers) + config.distill.exchanges_logits + bool(self.spec.teacher)
         logits = self.sample.largest(self.sample.predictions, size) * model.vocab_size
         if model.unpadded:
-            on_cpu = CPU_CHUNK * (KERNEL_CHUNKS / _CHUNKS_OF_LOGITS if self._fused else 1)
-            logits = min(logits, on_cpu if self.on_cpu else ACCELERATOR_CHUNK)
+            chunk = CPU_CHUNK if self.on_cpu else ACCELERATOR_CHUNK
+            logits = min(logits, chunk * max(1, self.ops.loss_chunks / _CHUNKS_OF_LOGITS))
         logits *= 4 * _CHUNKS_OF_LOGITS * (1 + sources) / self.shards
         tables = _tables(model) / config.parallel.tensor_parallel_size
         # Autocast's copies of the weights last until the backward pass, as do the joined
@@ -162,14 +153,12 @@ class Footprint:
 
         if config.parallel.fsdp:  # The embeddings and a layer are whole, with their gradients.
             forward += 4 * (tables + 4 * (self.count - _tables(model)) / depth / self.shards)
-        # In a lone micro-batch, the gradients appear only as the activations go.
-        backward = self._gradients + (forward if accumulation > 1 else 4 * tables + 1.5 * layer)
-        update = self._gradients + max(4 * tables, 8 * min(self.orthogonalised, 1 << 26))
-        return _FRAGMENTATION * max(forward, backward, update)
+        update = max(4 * tables, 8 * min(self.hidden, 1 << 26))
+        return _FRAGMENTATION * max(forward, update)
 
     @property
     def _fused(self) -> bool:
-        return self.on_cpu and kernels.library() is not None
+        return self.ops.loss_chunks > 1
 
     def _exchange(self) -> float:
         """Between steps: the weights that come and go, or an outer step's copies of the change."""

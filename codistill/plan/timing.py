@@ -13,10 +13,9 @@ from codistill.data.loader import Request
 from codistill.distill.config import DistillConfig
 from codistill.distill.source import TargetSource
 from codistill.distributed.runtime import configure_runtime
-from codistill.distributed.teams import Teams
 from codistill.models.base import Bert
-from codistill.models.batch import Batch
 from codistill.models.build import build_model, parameter_count
+from codistill.ops import choose_ops
 from codistill.parallel.replica import ParallelDims
 from codistill.plan.sample import DataSample
 from codistill.plan.traffic import Messages, team_traffic
@@ -25,7 +24,9 @@ from codistill.spec.teacher import build_teacher
 from codistill.sync.config import DiLoCoConfig
 from codistill.sync.diloco import all_reduce_bytes
 from codistill.training.builders import build_train_module
+from codistill.training.dataloader import Packer
 from codistill.training.step import StepBatch
+from codistill.training.trial import ALONE
 
 _ROUNDS, _MOST_MICRO_BATCHES = 3, 2
 _BACKWARD_SHARE = 2 / 3
@@ -53,6 +54,9 @@ class _Mirror(TargetSource):
         self.model.train()
         return {head: [predictions[head]] for head in outputs}
 
+    def settle(self, inputs: Any, outputs: Any) -> bool:
+        return self.runs
+
     def state_dict(self) -> dict[str, torch.Tensor]:
         return {}
 
@@ -64,8 +68,8 @@ def time_steps(spec: RunSpec, device: torch.device) -> StepTimes:
     """Train a new, unsharded model on one rank's share of a few batches."""
     config = dataclasses.replace(spec.config, distill=DistillConfig(), diloco=DiLoCoConfig())
     configure_runtime(config.runtime, device)
-    alone = Teams(1, 0, 1, 0, None, None)  # type: ignore[arg-type]
-    dims = ParallelDims(alone, device, compiled=config.runtime.compile)
+    dims = ParallelDims(ALONE, device, replays=spec.execution.replayed)
+    choose_ops(device, spec.execution.ops(device))
     model, teacher = build_model(spec.models.configs[spec.config.job_teams[0]]), None
     if spec.teacher and not (spec.teacher.cache or config.teacher.ranks):
         teacher = build_teacher(spec.teacher, config, dims, model.config)
@@ -75,13 +79,10 @@ def time_steps(spec: RunSpec, device: torch.device) -> StepTimes:
     module.distillations = {**module.distillations, "codistiller": peers}
 
     accumulation = config.data.gradient_accumulation_steps
-    size, count = (
-        config.data.micro_batch_size(spec.team_size),
-        min(accumulation, _MOST_MICRO_BATCHES),
-    )
-    with closing(spec.samples()) as source:
-        rows = [source.read(Request(0, n * size, size)) for n in range(count)]
-    batch = StepBatch([Batch.pack(*each).to(device) for each in rows])
+    size, count = config.data.micro_batch_size(spec.dp_size), min(accumulation, _MOST_MICRO_BATCHES)
+    with closing(spec.samples()):
+        batches, *_ = dataclasses.replace(Packer.of(spec), count=count)(Request(0, 0, count * size))
+    batch = StepBatch([each.to(device) for each in batches])
 
     def step(with_peer: bool) -> float:
         mirror.runs = with_peer
@@ -118,7 +119,7 @@ def finishing_times(
         waits = sum(waiting(each, pace) for each in team_traffic(spec, method, sample))
         return steps * step.alone + max(0, distilled) * peers * step.peer + waits
 
-    # DDP sends the gradients during the last micro-batch's backward pass.
+    # The gradients are sent during the last micro-batch's backward pass.
     size = all_reduce_bytes(parameter_count(spec.models.configs[0]), sides)
     gradients = Messages(steps, size, _BACKWARD_SHARE / config.data.gradient_accumulation_steps)
     times = {"all-reduce, as one team": steps * step.alone + waiting(gradients, step.alone)}

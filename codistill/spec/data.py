@@ -43,6 +43,7 @@ class Source:
     size: int
     """The samples in an epoch."""
     tokens_per_sample: float
+    max_length: int
     setting: dict[str, Any]
     """What a resumed run must keep. The data is known by its contents, not by its path."""
     about: str
@@ -63,6 +64,14 @@ class TrainingData:
     @property
     def tokens_per_sample(self) -> float:
         return sum(s.tokens_per_sample * w for s, w in zip(self.sources, self.shares, strict=True))
+
+    @property
+    def max_length(self) -> int:
+        return max(source.max_length for source in self.sources)
+
+    @property
+    def pairs(self) -> bool:
+        return not isinstance(self.sources[0].samples, TokenSamples)
 
     @property
     def setting(self) -> dict[str, Any]:
@@ -95,8 +104,6 @@ def open_data(
         )
     if tokens:
         splits = _cached_if_they_fit(splits, notes)
-    if data.fixed_shapes and not tokens:
-        raise InputError("--fixed_shapes needs token shards; prepare with --shard_format tokens")
     for name, (shards, _) in zip(data.sources, splits, strict=True):
         if shards and tokens:
             sources.append(_token_source(name, shards, data, limits, share))
@@ -136,7 +143,7 @@ def _token_source(
     paths = [shard.path for shard in shards]
     headers = share(Header.read, paths)
     how = config.max_seq_length, config.masked_lm_prob, config.whole_word_masking
-    samples = TokenSamples(paths, headers, limits, *how, fixed_shapes=config.fixed_shapes)
+    samples = TokenSamples(paths, headers, limits, *how)
     setting = {
         "rows": samples.samples_per_epoch,
         "shards": len(shards),
@@ -150,7 +157,7 @@ def _token_source(
         f"{len(shards):,} in {name}: {samples.stream.size:,} tokens in samples of "
         f"{samples.length}, fresh masks"
     ) + " on whole words" * samples.whole_words
-    sizes = samples.samples_per_epoch, samples.width + 2
+    sizes = samples.samples_per_epoch, samples.width + 2, samples.width + 2
     return Source(name, samples, *sizes, setting, about, samples.masked_lm_prob)
 
 
@@ -184,10 +191,11 @@ def _pair_source(
         stored.read(filled, 0, first)
         samples = CachedSamples(shards, limits, stored)
     rows = sum(summary.rows for summary in summaries)
+    longest = max(summary.length for summary in summaries)
     checksum = zlib.crc32(repr([tuple(each) for each in summaries]).encode())
     about = (
         f"{len(shards):,} in {name}: {rows:,} rows of up to "
-        f"{max(summary.length for summary in summaries)} tokens, "
+        f"{longest} tokens, "
         f"{'fresh' if samples.masker else 'stored'} masks"
     )
     setting = {
@@ -198,7 +206,7 @@ def _pair_source(
     }
     mean = float(first.lengths.sum() / min(summaries[filled].rows, BLOCK_ROWS))
     masked = float((first.labels >= 0).sum() / first.lengths.sum())
-    return config, Source(name, samples, rows, mean, setting, about, masked)
+    return config, Source(name, samples, rows, mean, longest, setting, about, masked)
 
 
 def _summaries(source: str, reader: Reader, share: Share) -> list[Summary]:

@@ -20,6 +20,7 @@ _FEWEST_STEPS = 1000
 """A short run learns more from its tokens in more steps, so its batch is halved to get these."""
 _SMALLEST_BATCH = 4
 _TRAINED_RATE = 5e-5
+_SECONDS_BETWEEN_SNAPSHOTS, _GPU_FLOPS, _SHORTEST_STEP = 60, 2e14, 0.01
 _EVALUATIONS = 20
 _LONGEST_INTERVAL = 1000
 
@@ -97,6 +98,16 @@ def with_team_settings(config: TrainConfig, data: TrainingData) -> TrainConfig:
     epochs = steps * config.data.train_batch_size / data.size
     weight = 0.3 if epochs < 4 else 1.0 if epochs < 40 else 3.0
     return config.implying("how often the text repeats", distillation_weight=weight)
+
+
+def with_snapshots(
+    config: TrainConfig, models: TeamModels, data: TrainingData, dp_size: int
+) -> TrainConfig:
+    """For GPUs, on which a hundred steps may take less time than writing one snapshot."""
+    tokens = config.data.train_batch_size * data.tokens_per_sample / dp_size
+    seconds = 6 * max(map(parameter_count, models.configs)) * tokens / _GPU_FLOPS
+    hundreds = math.ceil(_SECONDS_BETWEEN_SNAPSHOTS / max(seconds, _SHORTEST_STEP) / 100)
+    return config.implying("about a minute on a GPU", num_steps_per_checkpoint=100 * hundreds)
 
 
 def with_evaluations(config: TrainConfig, data: TrainingData) -> TrainConfig:

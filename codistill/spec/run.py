@@ -17,7 +17,6 @@ from codistill.data.loader import SampleSource
 from codistill.data.rows import Rows
 from codistill.data.shards.hdf5 import Limits
 from codistill.data.shards.reader import check_one_kind, find_shards, training_vocabulary
-from codistill.distributed.runtime import check_compiler
 from codistill.distributed.startup import Share, alone, once
 from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.metrics.trackers import check_trackers
@@ -25,7 +24,13 @@ from codistill.models.config import limits_of
 from codistill.optim.precision import choose_precision
 from codistill.options.layers import naming_origins
 from codistill.spec.data import TrainingData, open_data, with_held_out
-from codistill.spec.implied import with_evaluations, with_schedule, with_team_settings
+from codistill.spec.execution import Execution, choose_execution
+from codistill.spec.implied import (
+    with_evaluations,
+    with_schedule,
+    with_snapshots,
+    with_team_settings,
+)
 from codistill.spec.models import TeamModels
 from codistill.spec.teacher import choose_teacher
 from codistill.teacher.spec import TeacherSpec
@@ -39,6 +44,7 @@ class RunSpec:
     teacher: TeacherSpec | None
     limits: Limits
     precision: str
+    execution: Execution
     data: TrainingData
     resume: ResumePoint
     on_target: bool
@@ -109,8 +115,6 @@ def _build_run_spec(
     dp_size = team_size // config.parallel.layer_shards
     if config.origin("train_batch_size").by_user:  # This is known before any file is read.
         config.data.micro_batch_size(dp_size)
-    if config.runtime.compile:
-        check_compiler(device)
     check_trackers(config.metrics)
     splits = share(find_shards, config.data.sources)
     check_one_kind(shards := [shard for each in splits for shard in each.training + each.test])
@@ -127,10 +131,13 @@ def _build_run_spec(
     config = with_team_settings(config, data)
     data = with_held_out(data, config, splits, limits, config.data.micro_batch_size(dp_size), notes)
     config = with_evaluations(config, data)
+    if device.type != "cpu":
+        config = with_snapshots(config, models, data, dp_size)
     notes += _idle_here(config, resume, team_size, device)
     if resume.snapshot:
         config = config.choosing(STORED.name, seed=resume.state.seed)
 
+    running = [*models.configs, *(teachers if teacher and not teacher.cache else ())]
     narrowest = min(each.hidden_size for each in models.configs)
     spec = RunSpec(
         config=config,
@@ -139,6 +146,7 @@ def _build_run_spec(
         teacher=teacher,
         limits=limits,
         precision=choose_precision(config.precision.name, device, narrowest),
+        execution=choose_execution(config, running, device, notes),
         data=data,
         resume=resume,
         on_target=once(share, lambda: reached_target(config, resume.state.step)),
@@ -194,7 +202,7 @@ def _idle_here(
     if resume.state.seed != config.seed:
         notes += config.no_effect(f"the run began with seed {resume.state.seed}", "seed")
     if device.type == "cpu":
-        notes += config.no_effect("the job runs on CPUs", "tf32", "deterministic")
+        notes += config.no_effect("the job runs on CPUs", "compile", "tf32", "deterministic")
     if config.num_teams < 3:
         notes += config.no_effect("there are only two teams", "diloco_reduce_scatter")
     if team_size == 1:

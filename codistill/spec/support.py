@@ -14,7 +14,7 @@ from codistill.spec.teacher import hidden_weight, teacher_divergence
 from codistill.teacher.spec import TeacherSpec
 
 # What needs our own layers in a student, and in a teacher.
-_NEED_STUDENT_LAYERS = ("fsdp", "tensor_parallel_size", "compile", "disable_weight_tying")
+_NEED_STUDENT_LAYERS = ("fsdp", "tensor_parallel_size", "disable_weight_tying")
 _NEED_TEACHER_LAYERS = ("teacher_ranks", "tensor_parallel_size")
 _NEED_TEACHER_HEAD = ("teacher_weight", "teacher_temperature", "teacher_loss")
 

@@ -20,6 +20,7 @@ from codistill.losses import Divergence
 from codistill.models.build import allocate
 from codistill.models.config import BertConfig
 from codistill.models.digest import fingerprint
+from codistill.ops.replay import Replayed
 from codistill.optim.precision import choose_precision
 from codistill.parallel.replica import ParallelDims
 from codistill.parallel.tensor_parallel import SharedBatchEmbedding, split_layers
@@ -123,6 +124,7 @@ def build_teacher_rank(
     tp_group: ProcessGroup | None,
     device: torch.device,
     watchdog: Watchdog,
+    replays: bool,
 ) -> TeacherRank:
     """For one of the job's last ranks. It reads only its own part of its own layers."""
     saved, ranks, shards = (
@@ -137,7 +139,7 @@ def build_teacher_rank(
         model.use_vocab_embedding(SharedBatchEmbedding(mesh))
         split_layers(model, mesh)
     saved.load_into(allocate(model, device))
-    return TeacherRank(stage, shards, device, watchdog)
+    return TeacherRank(stage, shards, device, watchdog, replays)
 
 
 def build_teacher(
@@ -175,4 +177,5 @@ def _source(
     saved.load_into(dims.place(model))
     if decodes and decoder is None:
         decoder = model.decoder
-    return lambda batches, _: map(stage.predict, batches), decoder
+    predict = Replayed(stage.predict) if dims.replays else stage.predict
+    return lambda batches, _: map(predict, batches), decoder

@@ -5,8 +5,9 @@ to host, where sending needs nothing of either device.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import starmap
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from codistill.distributed.watchdog import Watchdog
 from codistill.models.batch import Batch
+from codistill.ops.replay import Replayed
 from codistill.ops.transfer import send
 from codistill.optim.precision import DTYPES
 from codistill.teacher.output import TeacherOutput
@@ -34,8 +36,12 @@ class TeacherRank:
     tensor-parallel group of students.
     """
 
-    def __init__(self, stage: Stage, shards: int, device: torch.device, watchdog: Watchdog) -> None:
+    def __init__(
+        self, stage: Stage, shards: int, device: torch.device, watchdog: Watchdog, replays: bool
+    ) -> None:
         self.stage, self.shards, self.device, self.watchdog = stage, shards, device, watchdog
+        run = stage.predict if stage.last else stage.encode
+        self._run: Callable[..., Any] = Replayed(run) if replays else run
         self.rank = dist.get_rank()
         self._unreceived: deque[list[dist.Work]] = deque()
 
@@ -58,10 +64,10 @@ class TeacherRank:
             dist.recv(x, self.rank - self.shards, dist.group.WORLD)
             x = send(x, self.device)
         if stage.last:
-            messages = list(stage.predict(batch, x).values())
+            messages = list(self._run(batch, x).values())
             ranks = [rank for rank in students if rank % self.shards == self.rank % self.shards]
         else:
-            messages, ranks = [stage.encode(batch, x).float()], [self.rank + self.shards]
+            messages, ranks = [self._run(batch, x).float()], [self.rank + self.shards]
             self._make_room(_BATCHES_BETWEEN_STAGES)
         for message in (each.cpu() for each in messages if each.numel()):
             works = (dist.isend(message, rank, dist.group.WORLD) for rank in ranks)

@@ -1,6 +1,6 @@
 """The student's side of a teacher: its logits, rebuilt, and the loss on hidden states."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -53,15 +53,12 @@ class Teacher(TargetSource):
         self.vocab_embedding, self.has_head = vocab_embedding, has_head
         self.weights = {} if projection is None else {"projection": projection}
         """The learnt map from the student's last hidden states to the teacher's, if any."""
-        self._pending: Iterator[TeacherOutput] = iter(())
-
-    def begin_step(self, batches: Sequence[Batch], cached: Sequence[TeacherOutput]) -> None:
-        self._pending = iter(self.outputs(batches, cached))
+        self.latest: TeacherOutput = {}
+        """Its output for the micro-batch at hand."""
 
     @torch.no_grad()
     def targets(self, outputs: Any, inputs: Batch) -> dict[str, list[Any]]:
-        """Call this once for each of the step's micro-batches, in order."""
-        self._latest = output = next(self._pending)
+        output = self.latest
         targets: dict[str, Any] = {"nsp": [output["nsp"]]} if "nsp" in output else {}
         if not self.has_head:
             return {}
@@ -76,19 +73,20 @@ class Teacher(TargetSource):
             hidden = output["mlm"].to(DTYPES[self.precision])
             return targets | {"mlm": [self.vocab_embedding.project(hidden, *self.decoder)]}
 
-    def hidden_loss(self, outputs: Mapping[str, Any]) -> Tensor:
-        """For the latest micro-batch: the mean squared error in each of our rows, summed.
+    def hidden_loss(self, outputs: Mapping[str, Any], count: Tensor) -> Tensor:
+        """The mean squared error in each of our first `count` rows, summed.
 
         The rows are the decoder's inputs at masked tokens. With no head, they are the encoder's
         outputs at all tokens.
         """
         if self.has_head:
             logits: LazyLogits = outputs["mlm"]
-            ours, theirs = logits.shard.own_rows(logits.hidden), self._latest["mlm"]
+            ours, theirs = logits.shard.own_rows(logits.hidden), self.latest["mlm"]
         else:
-            ours, theirs = outputs["states"], self._latest["states"]
+            ours, theirs = outputs["states"], self.latest["states"]
         error = F.linear(ours, self.weights["projection"]).float() - theirs.float()
-        return error.square().sum() / error.shape[1]
+        counted = torch.arange(len(error), device=error.device) < count
+        return (error.square().sum(1) * counted).sum() / error.shape[1]
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: weight.data for name, weight in self.weights.items()}

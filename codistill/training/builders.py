@@ -3,8 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,6 @@ from torch import Tensor, nn
 from codistill import Codistiller, SharedFolder
 from codistill.checkpoint.snapshot import TrainState
 from codistill.compat.logs import legacy_sinks
-from codistill.compat.optimizers import BertAdam
 from codistill.config import TrainConfig
 from codistill.losses import Divergence, Logits, Term, head_loss
 from codistill.losses.logits import shard_of
@@ -27,10 +25,9 @@ from codistill.models.batch import Batch
 from codistill.models.build import build_blank_model
 from codistill.models.fallback import FallbackBert
 from codistill.optim.ema import MovingAverage
-from codistill.optim.lamb import Lamb
-from codistill.optim.muon import Muon
-from codistill.optim.optimizer import Optimizer, OptimizerFactory
-from codistill.optim.precision import LossScale
+from codistill.optim.optimizer import optimizer_class
+from codistill.optim.parameters import Parameters
+from codistill.optim.precision import DTYPES, LossScale
 from codistill.optim.schedule import Schedule
 from codistill.parallel.replica import ParallelDims, Replica
 from codistill.spec.averaging import choose_averaging
@@ -40,44 +37,6 @@ from codistill.storage.store import Store
 from codistill.sync.base import ParameterSync
 from codistill.teacher.source import Teacher
 from codistill.training.step import Distillation, TrainModule
-
-
-class OptimizerKind(NamedTuple):
-    factory: OptimizerFactory
-    linear_decay: bool
-    """Each keeps the curve that it has in older BERT trainers."""
-    orthogonalises: bool = False
-    """Whether it treats the hidden matrices apart, and so also takes a `team` and a `dtype`."""
-
-
-def _elementwise(optimizer: OptimizerFactory, **fixed: Any) -> OptimizerFactory:
-    """For an optimizer that takes no norms, and so need not know how its weights are sharded."""
-    return lambda groups, norms, **defaults: optimizer(groups, **fixed, **defaults)
-
-
-OPTIMIZERS = {
-    "lamb": OptimizerKind(Lamb, linear_decay=False),
-    "adam": OptimizerKind(_elementwise(torch.optim.AdamW, fused=True), linear_decay=True),
-    "muon": OptimizerKind(_elementwise(Muon), linear_decay=True, orthogonalises=True),
-    "bert_lamb": OptimizerKind(partial(Lamb, always_trusts=True), linear_decay=False),
-    "bert_adam": OptimizerKind(_elementwise(BertAdam), linear_decay=True),
-}
-
-
-def build_optimizer(
-    weights: dict[str, Any],
-    config: TrainConfig,
-    team: Any = None,
-    hidden: Sequence[str] = (),
-    precision: str = "fp32",
-) -> Optimizer:
-    name = config.optimizer.name
-    factory = OPTIMIZERS[name].factory
-    if not OPTIMIZERS[name].orthogonalises:
-        return Optimizer(weights, factory, config.optimizer, team)
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    factory = partial(factory, team=team, dtype=dtype)
-    return Optimizer(weights, factory, config.optimizer, team, hidden)
 
 
 def hidden_matrices(model: Bert) -> list[str]:
@@ -92,7 +51,9 @@ def hidden_matrices(model: Bert) -> list[str]:
 
 
 def build_schedule(config: TrainConfig) -> Schedule:
-    return Schedule.from_config(config.schedule, OPTIMIZERS[config.optimizer.name].linear_decay)
+    return Schedule.from_config(
+        config.schedule, optimizer_class(config.optimizer.name).linear_decay
+    )
 
 
 def build_train_module(
@@ -107,11 +68,14 @@ def build_train_module(
     """`model` is whole or already placed, and the same on every rank of the team."""
     dims.place(model).checkpoint_activations = config.runtime.checkpoint_activations
     extras = {f"tutor.{name}": w for name, w in teacher.weights.items()} if teacher else {}
-    replica, timers = Replica(model, dims, list(extras.values())), Timers()
-    model.captured = captures(config, dims)
-    decay = config.optimizer.ema_decay
-    average = MovingAverage(model, decay) if decay else None
-    codistiller = build_codistiller(model, config, models, dims, timers, average)
+    replica, timers = Replica(model, dims), Timers()
+    parameters = own_parameters(model, dims, precision, extras)
+    kind, decay = optimizer_class(config.optimizer.name), config.optimizer.ema_decay
+    optimizer = kind(parameters, config.optimizer, dims.teams.team_group, precision)
+    if not model.config.unpadded:  # Some of transformers' models have weights that nothing reads.
+        optimizer.spare_unused_weights()
+    average = MovingAverage(model, parameters, decay) if decay else None
+    codistiller = build_codistiller(model, config, models, dims, precision, timers, average)
 
     peers = config.distill
     divergence = Divergence(
@@ -130,13 +94,10 @@ def build_train_module(
     if teacher and (weight := hidden_weight(config, teacher.has_head)):
         loss_weights["hidden_loss"] = weight
 
-    weights = dict(model.named_parameters()) | extras
     return TrainModule(
         replica=replica,
         syncs=build_syncs(model, config, models, dims, resumed_settings or {}),
-        optimizer=build_optimizer(
-            weights, config, dims.teams.team_group, hidden_matrices(model), precision
-        ),
+        optimizer=optimizer,
         average=average,
         loss_scale=LossScale.from_config(config.precision, precision).to(dims.device),
         precision=precision,
@@ -148,11 +109,13 @@ def build_train_module(
     )
 
 
-def captures(config: TrainConfig, dims: ParallelDims) -> bool:
-    """A CUDA graph needs one shape, weights that stay in place, and one pass in a step."""
-    data = config.data
-    suited = data.fixed_shapes and data.gradient_accumulation_steps == 1 and not dims.sharded
-    return dims.compiled and dims.device.type == "cuda" and suited
+def own_parameters(
+    model: Bert, dims: ParallelDims, precision: str, extras: Mapping[str, Tensor] | None = None
+) -> Parameters:
+    """`extras` are trained beside the model. Only our layers on a GPU read lowered copies."""
+    lowers = dims.device.type == "cuda" and model.config.unpadded
+    weights = {**dict(model.named_parameters()), **(extras or {})}
+    return Parameters(weights, hidden_matrices(model), DTYPES[precision] if lowers else None)
 
 
 def build_codistiller(
@@ -160,14 +123,19 @@ def build_codistiller(
     config: TrainConfig,
     models: TeamModels,
     dims: ParallelDims,
+    precision: str,
     timers: Timers,
     average: MovingAverage | None = None,
 ) -> Codistiller:
+    owners: dict[nn.Module, Parameters] = {}
+
     def peer_model(team: int) -> Bert:
-        return dims.place(build_blank_model(models.configs[team]))
+        peer = dims.place(build_blank_model(models.configs[team])).requires_grad_(False)
+        owners[peer] = own_parameters(peer, dims, precision)
+        return peer
 
     def forward(peer: nn.Module, batch: Batch) -> Any:
-        with timers("peer"):
+        with timers("peer"), owners[peer].lowered():
             return peer(batch)
 
     arguments = dataclasses.asdict(config.distill)

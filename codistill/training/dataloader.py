@@ -1,33 +1,100 @@
 """Each rank's micro-batches for each step."""
 
+import math
+import os
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from itertools import chain, pairwise
+from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
 
 from codistill.checkpoint.snapshot import TrainState
-from codistill.data.loader import Request, prefetch
+from codistill.data.loader import Request, SampleSource, prefetch
 from codistill.data.rows import Rows
 from codistill.data.seeds import derive_seed
 from codistill.data.shards.hdf5 import BLOCK_ROWS
-from codistill.models.batch import Batch, packing_order
+from codistill.distributed.collectives import lengthened
+from codistill.distributed.host import available_cores
+from codistill.models.batch import Batch, Shape, packing_order
+from codistill.models.config import BertConfig
+from codistill.models.flops import training_flops
 from codistill.ops.transfer import send
 from codistill.spec.run import RunSpec
+from codistill.teacher.output import StoredOutput
 from codistill.teacher.pipeline import TeacherStep
 from codistill.training.step import StepBatch
 
 _MOST_NEIGHBOURS = 8
+_MOST_WORKERS = 6  # So many keep an H100 busy with the smallest models.
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """The few shapes to which micro-batches of so many `samples` are padded."""
+
+    samples: int
+    max_length: int
+    pairs: bool
+    """Token shards have no use for a row for each sequence, whose number varies widely."""
+
+    def padded(self, batch: Batch) -> Batch:
+        tokens = self.samples * self.max_length
+        # Masking rates of 15, 30, 45 and 60% each come just under a multiple of 5/32.
+        units = Shape(math.ceil(tokens * 5 / 32), self.samples, math.ceil(tokens / 16))
+        sizes = zip(batch.shape, units, strict=True)
+        shape = Shape(*(unit * max(1, math.ceil(size / unit)) for size, unit in sizes))
+        shape = shape._replace(sequences=shape.sequences * self.pairs)
+        if batch.shape.tokens <= tokens:
+            shape = shape._replace(tokens=min(shape.tokens, tokens))
+        return batch.padded(shape, self.max_length)
+
+
+@dataclass(frozen=True)
+class Packer:
+    """A worker's job: from a request to a step's micro-batches, on the host."""
+
+    samples: SampleSource
+    count: int
+    shapes: Shapes | None
+    model: BertConfig | None
+    """That whose products are to be counted."""
+
+    @classmethod
+    def of(cls, spec: RunSpec, model: BertConfig | None = None) -> "Packer":
+        data, shapes = spec.config.data, None
+        if spec.execution.replayed:
+            shapes = Shapes(
+                data.micro_batch_size(spec.dp_size), spec.data.max_length, spec.data.pairs
+            )
+        return cls(spec.samples(), data.gradient_accumulation_steps, shapes, model)
+
+    def __call__(self, request: Request) -> tuple[list[Batch], list[StoredOutput], float]:
+        rows, stored = self._micro_batches(request)
+        batches = [Batch.pack(*each) for each in rows]
+        flops = sum(training_flops(self.model, batch) for batch in batches) if self.model else 0.0
+        return [*map(self.shapes.padded, batches)] if self.shapes else batches, stored, flops
+
+    def _micro_batches(self, request: Request) -> tuple[list[Rows], list[StoredOutput]]:
+        if self.shapes and not self.shapes.pairs:  # Whole samples fill a shape, and rows would not.
+            first, parts = request.part * self.count, request.parts * self.count
+            requests = (request._replace(part=first + n, parts=parts) for n in range(self.count))
+            return list(map(self.samples.read, requests)), []
+        loaded = self.samples.load(request)
+        rows, stored = (loaded, None) if isinstance(loaded, Rows) else loaded
+        indices = np.array_split(np.arange(rows.size), self.count)
+        orders = (index[packing_order(rows.lengths[index])] for index in indices)
+        return list(map(rows.take, indices)), list(map(stored.take, orders)) if stored else []
 
 
 def build_dataloader(
     spec: RunSpec, team: int, team_rank: int, device: torch.device
 ) -> Generator[StepBatch, None, None]:
     requests = (_request(spec, state, team, team_rank) for state in _states(spec))
-    for batch, following in pairwise(chain(_load(spec, requests, device), [StepBatch([])])):
-        ahead = following.micro_batches if spec.config.distill.overlaps else ()
-        yield batch._replace(upcoming=next(iter(ahead), None))
+    model = spec.models.configs[team]
+    packer = Packer.of(spec, model if model.unpadded and device.type != "cpu" else None)
+    return _load(spec, packer, requests, device)
 
 
 def build_teacher_dataloader(
@@ -44,7 +111,7 @@ def build_teacher_dataloader(
         return ranks
 
     requests = chain.from_iterable(map(readers, _states(spec)))
-    with closing(_load(spec, requests, device)) as loaded:
+    with closing(_load(spec, Packer.of(spec), requests, device)) as loaded:
         for state in _states(spec):
             groups = readers(state).values()
             work = ((batch, ranks) for ranks in groups for batch in next(loaded).micro_batches)
@@ -77,15 +144,20 @@ def _request(spec: RunSpec, state: TrainState, team: int, team_rank: int) -> Req
 
 
 def _load(
-    spec: RunSpec, requests: Iterator[Request], device: torch.device
+    spec: RunSpec, packer: Packer, requests: Iterator[Request], device: torch.device
 ) -> Generator[StepBatch, None, None]:
-    config = spec.config.data
-    for loaded in prefetch(spec.samples(), requests, config.num_workers):
-        rows, stored = (loaded, None) if isinstance(loaded, Rows) else loaded
-        batches, outputs = [], []
-        for index in np.array_split(np.arange(rows.size), config.gradient_accumulation_steps):
-            batches.append(Batch.pack(*rows.take(index)).to(device))
-            if stored:
-                output = stored.take(index[packing_order(rows.lengths[index])]).tensors()
-                outputs.append({name: send(values, device) for name, values in output.items()})
-        yield StepBatch(batches, outputs)
+    workers = spec.config.data.num_workers
+    if workers is None:
+        spare = available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1
+        workers = max(1, min(_MOST_WORKERS, spare)) if spec.execution.compiled else 1
+    for batches, stored, flops in prefetch(packer.samples, requests, workers, packer):
+        outputs = []
+        for batch, output in zip(batches, stored, strict=False):
+            rows = {"nsp": batch.shape.sequences}
+            outputs.append(
+                {
+                    name: send(lengthened(values, rows.get(name, batch.shape.predictions)), device)
+                    for name, values in output.tensors().items()
+                }
+            )
+        yield StepBatch([batch.to(device) for batch in batches], outputs, flops)

@@ -42,7 +42,7 @@ class Trainer(ExitStack):
         """Those of the weights as they are now."""
         self.lowest_eval_loss = math.inf
         self.schedule = build_schedule(config)
-        layout = config.parallel.fsdp, config.runtime.compile, config.parallel.layer_shards
+        layout = config.parallel.fsdp, config.parallel.layer_shards, spec.execution.replayed
         self.dims = ParallelDims(teams, device, *layout)
         self.train_module = self._build_train_module()
         self.timers = self.train_module.timers
@@ -147,11 +147,7 @@ class Trainer(ExitStack):
     def _evaluate(self) -> None:
         self.watchdog.waiting_for("the evaluation, in which all teams take part")
         sources = self.spec.data.held_out
-        with (
-            self.timers("evaluation"),
-            torch.compiler.set_stance("force_eager"),
-            self.train_module.evaluating(),
-        ):
+        with self.timers("evaluation"), self.train_module.evaluating():
             results = combined(sources, [self._evaluate_on(each.batches) for each in sources])
         self._record(results)
         if math.isfinite(loss := results["eval_mlm_loss"]) and self.spec.trains_mlm_head:
@@ -197,8 +193,7 @@ class Trainer(ExitStack):
         if wanted and (self.writer or self.dims.sharded):
             self.watchdog.waiting_for("the disk to take the previous snapshot")
             if self.last_batch and self.spec.trains_mlm_head:
-                with torch.compiler.set_stance("force_eager"):
-                    loss = self.train_module.loss_on(self.last_batch)
+                loss = self.train_module.loss_on(self.last_batch)
                 self.losses = self.losses._replace(batch_loss=loss)
             state = {
                 f"{prefix}.{key}": value

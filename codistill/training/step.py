@@ -1,9 +1,14 @@
-"""One team's replica, and one step of its training."""
+"""One team's replica, and one step of its training.
 
-from collections.abc import Iterator, Mapping, Sequence
+A step has two pieces: the passes over a micro-batch, and the update. Neither waits for the device
+or reads a Python value that changes, so a GPU replays them. Collectives come between them.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import reduce
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -17,19 +22,18 @@ from codistill.losses.logits import shard_of
 from codistill.metrics.meter import LOSSES, StepResult
 from codistill.metrics.peaks import peak_flops
 from codistill.metrics.timers import Timers
-from codistill.models.batch import Batch
-from codistill.models.flops import training_flops
-from codistill.ops.transfer import send
+from codistill.models.batch import Batch, Shape
+from codistill.ops.replay import Replayed
 from codistill.optim.ema import MovingAverage
 from codistill.optim.optimizer import Optimizer
 from codistill.optim.precision import LossScale, autocast
+from codistill.parallel.gradients import GradientReducer
 from codistill.parallel.replica import Replica
 from codistill.sync.base import ParameterSync
 from codistill.teacher.output import TeacherOutput
 from codistill.teacher.source import Teacher
 
-# A loss is a mean over masked tokens, sequences or all tokens. The first two are the heads' rows.
-_MASKED_TOKENS, _SEQUENCES, _ALL_TOKENS = range(3)
+_PREDICTIONS, _SEQUENCES, _TOKENS = range(len(Shape._fields))  # A loss is a mean over one of them.
 _RUINED = 1e30  # Stands for a loss of NaN, which JSON cannot hold.
 
 
@@ -39,8 +43,7 @@ class StepBatch(NamedTuple):
     micro_batches: Sequence[Batch]
     teacher_outputs: Sequence[TeacherOutput] = ()
     """For each of those, if the teacher is cached."""
-    upcoming: Batch | None = None
-    """The next step's first, on which peers may work while gradients are reduced."""
+    flops: float = 0.0
 
 
 class Distillation(NamedTuple):
@@ -66,62 +69,94 @@ class TrainModule:
     codistiller: Codistiller
     teacher: Teacher | None
     timers: Timers
-    _bytes_counted: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
         self.model, self.teams = self.replica.model, self.replica.teams
-        self.device = self.loss_scale.value.device
+        self.parameters, self.device = self.optimizer.parameters, self.loss_scale.value.device
         self._peak_flops = peak_flops(self.device, self.precision)
         sources = {name: each.source for name, each in self.distillations.items()}
         self._exchanges: dict[str, TargetSource | ParameterSync] = {**sources, **self.syncs}
+        self._bytes_counted, self._reducer = 0, None
+        # Even where split layers give a group's ranks the same gradients for a whole weight, it is
+        # averaged over the team. A GPU's sums are not always repeatable, so the copies would drift.
+        if self.teams.team_size > 1:
+            self._reducer = GradientReducer(
+                self.parameters, self.model.layers, self.teams.team_group
+            )
+        with self.device:
+            self._lr = torch.zeros(())
+            self._counts = torch.zeros(len(Shape._fields), dtype=torch.int64)
+            self._sums = torch.zeros(len(Shape._fields), len(LOSSES))
+        self._passes: Callable[..., None] = self._run_passes
+        self._update: Callable[[], Tensor] = self._run_update
+        if self.replica.dims.replays:
+            self._passes, self._update = Replayed(self._passes), Replayed(self._update)
 
     def step(self, data: StepBatch, lr: float) -> StepResult:
         """One update. The host never waits for the device."""
         batches = data.micro_batches
-        sizes = [[len(b.masked_lm_ids), b.sequences, len(b.input_ids)] for b in batches]
-        counts = self._team_sum(send(torch.tensor(sizes).sum(0), self.device))
-        # Each loss is a sum over rows, divided by the team's rows in the whole step. So neither
-        # accumulation nor the number of ranks changes it. The replica divides by the team's size.
-        shares = 1 / counts.clamp(min=1)
-        scales = shares * self.loss_scale.value * self.teams.team_size
-        sums = torch.zeros(3, len(LOSSES), device=self.device)  # [kind of row, loss]
-        if self.teacher:
-            self.teacher.begin_step(batches, data.teacher_outputs)
-        for index, batch in enumerate(batches, 1):
-            with self.replica.micro_batch(last := index == len(batches)):
-                loss = self._loss(batch, scales, sums)
-                if last and data.upcoming:
-                    with autocast(self.device, self.precision):
-                        self.codistiller.prefetch(data.upcoming, during=loss)
-                loss.backward()
+        self._team_sum(torch.sum(torch.stack([b.counts for b in batches]), 0, out=self._counts))
+        taught = self.teacher.outputs(batches, data.teacher_outputs) if self.teacher else ()
+        with self.parameters.lowered():
+            for n, (batch, teacher_output) in enumerate(zip_longest(batches, taught)):
+                reduces = self._reducer is not None and n == len(batches) - 1
+                self._passes(batch, teacher_output, reduces, self._settle_targets(batch))
+        if self._reducer:
+            self._reducer.finish()
+            self.replica.reduce_split_gradients()
         with self.timers("optimizer"):
-            grad_norm = self.optimizer.step(lr, self.loss_scale.value)
-            self.loss_scale.update(skipped := ~grad_norm.isfinite())
-            if self.average:
-                self.average.step()
+            self._lr.fill_(lr)
+            figures = self._update()
         with self.timers("exchange"):
             for exchange in self._exchanges.values():
                 exchange.step()
 
-        means = (sums * shares[:, None]).double().sum(0)
-        totals = self._team_sum(torch.cat((means, means.new_full((1,), self._newly_sent()))))
-        tokens = counts[2] // self.replica.dims.layer_shards
-        ideal = self._ideal_seconds(batches)
-        return StepResult(totals[:-1], grad_norm, tokens, totals[-1], skipped, ideal)
+        totals = self._team_sum(
+            torch.cat((figures[1:], figures.new_full((1,), self._newly_sent())))
+        )
+        shards, grad_norm = self.replica.dims.layer_shards, figures[0]
+        ideal = data.flops / shards / self._peak_flops if self._peak_flops else 0.0
+        tokens = self._counts[_TOKENS] // shards
+        return StepResult(totals[:-1], grad_norm, tokens, totals[-1], ideal)
 
-    def _loss(self, batch: Batch, scales: Tensor, sums: Tensor) -> Tensor:
+    def _run_passes(
+        self, batch: Batch, teacher_output: TeacherOutput, reduces: bool, targets: Hashable
+    ) -> None:
+        """Add to the gradients and to the losses' sums. Other `targets` need another graph."""
+        # Each loss is a sum over rows, divided by the team's rows in the whole step. So neither
+        # accumulation nor the number of ranks changes it. The replica divides by the team's size.
+        scales = self.loss_scale.value * self.teams.team_size / self._counts.clamp(min=1)
+        if self.teacher:
+            self.teacher.latest = teacher_output
+        with self._reducer.overlapping() if self._reducer and reduces else nullcontext():
+            loss = self._loss(batch, scales)
+        # A graph must end on the thread on which it began.
+        with torch.autograd.set_multithreading_enabled(False):
+            loss.backward()
+
+    def _run_update(self) -> Tensor:
+        """Returns the gradients' norm, and then this rank's share of each loss."""
+        grad_norm = self.optimizer.step(self._lr, self.loss_scale.value)
+        self.loss_scale.update(~grad_norm.isfinite())
+        if self.average:
+            self.average.step()
+        means = (self._sums.double() / self._counts.clamp(min=1)[:, None]).sum(0)
+        self._sums.zero_()
+        return torch.cat((grad_norm[None].double(), means))
+
+    def _loss(self, batch: Batch, scales: Tensor) -> Tensor:
         distillations, totals = self.distillations.values(), []
         states = self.teacher is not None and not self.teacher.has_head
         with autocast(self.device, self.precision):
-            outputs = self.replica.module(batch, states=states)
+            outputs = self.model(batch, states=states)
             targets = [
                 each.source.targets({head: outputs[head] for head in each.heads}, batch)
                 for each in distillations
             ]
             if self.teacher and (weight := self.loss_weights.get("hidden_loss")):
-                error = self.teacher.hidden_loss(outputs)
-                kind = _ALL_TOKENS if states else _MASKED_TOKENS
-                sums[kind, LOSSES.index("hidden_loss")] += error.detach()
+                kind = _TOKENS if states else _PREDICTIONS
+                error = self.teacher.hidden_loss(outputs, batch.counts[kind])
+                self._sums[kind, LOSSES.index("hidden_loss")].add_(error.detach())
                 totals.append(error * scales[kind] * weight)
         for n, head in enumerate(self.model.heads):
             shard, task = shard_of(outputs[head]), f"{head}_loss"
@@ -134,15 +169,19 @@ class TrainModule:
             # Every shard has the sums of all the batches in its group.
             share = 1 / max(1, shard.size // self.replica.dims.layer_shards)
             for name, value in zip(terms, loss.sums, strict=True):
-                sums[n, LOSSES.index(name)].add_(value, alpha=share)
+                self._sums[n, LOSSES.index(name)].add_(value, alpha=share)
             totals.append(loss.total)
         return reduce(torch.add, totals)
 
-    def _ideal_seconds(self, batches: Sequence[Batch]) -> float:
-        if not self._peak_flops or not self.model.config.unpadded:
-            return 0.0
-        flops = sum(training_flops(self.model.config, batch) for batch in batches)
-        return flops / self.replica.dims.layer_shards / self._peak_flops
+    def _settle_targets(self, batch: Batch) -> Hashable:
+        def outputs(heads: Sequence[str]) -> dict[str, Any]:
+            return {head: logits for head, logits in self.model(batch).items() if head in heads}
+
+        sources = self.distillations.values()
+        with autocast(self.device, self.precision):
+            return tuple(
+                each.source.settle(batch, partial(outputs, each.heads)) for each in sources
+            )
 
     def _newly_sent(self) -> int:
         before = self._bytes_counted
@@ -158,13 +197,13 @@ class TrainModule:
     def loss_on(self, batch: Batch) -> float:
         """The masked-LM loss of the weights that are being trained, with no dropout."""
         self.model.eval()
-        with autocast(self.device, self.precision):
+        with autocast(self.device, self.precision), self.parameters.lowered():
             logits = self.model(batch)["mlm"]
         labels = shard_of(logits).all_rows(batch.labels["mlm"])
         total = head_loss(logits, [Term.of_labels(labels, 1.0)], 1.0).sums[0]
         self.model.train()
         self.replica.reshard()
-        return float(total.nan_to_num(_RUINED)) / max(1, len(labels))
+        return float(total.nan_to_num(_RUINED) / (labels >= 0).sum().clamp(min=1))
 
     @property
     def stateful(self) -> dict[str, Any]:
@@ -180,6 +219,6 @@ class TrainModule:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Around forward passes of that model, with no backward."""
-        with self.average.applied() if self.average else nullcontext():
+        with self.average.applied() if self.average else nullcontext(), self.parameters.lowered():
             yield
             self.replica.reshard()

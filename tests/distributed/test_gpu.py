@@ -12,10 +12,10 @@ from samples import backward, padded_rows
 
 import codistill
 from codistill.distributed import rendezvous
-from codistill.models.attention import attend
 from codistill.models.batch import Batch
 from codistill.models.build import build_model
 from codistill.models.config import parse_config
+from codistill.ops.replay import Replayed
 from codistill.optim.precision import autocast
 from codistill.training.loop import Trainer
 
@@ -39,29 +39,22 @@ def test_gradients_agree_with_the_cpu(kind, precision, error):
         assert (ours - gradient).norm() < error * gradient.norm(), name
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("window", [None, 20])
-def test_attention_drops_at_its_rate_and_alike_in_both_passes(dtype, window):
-    """With one-hot values, the context is the attention weights themselves."""
-    batch = Batch.pack(*padded_rows(101, (64, 64, 41, 9))).to(GPU)
-    qkv = 0.3 * torch.randn(178, 3, 4, 64, device=GPU, dtype=dtype)
-    qkv[:, 2] = torch.eye(64, device=GPU)[batch.positions, None]
-    whole, dropped = (attend(qkv.requires_grad_(), batch, rate, window) for rate in (0, 0.25))
-    assert (dropped[whole > 0] == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
-    upstream = torch.randn_like(whole)
-    ours = torch.autograd.grad(dropped, qkv, upstream)
-    expected = torch.autograd.grad(whole, qkv, upstream * (dropped > 0) / 0.75)
-    torch.testing.assert_close(dropped, whole * (dropped > 0) / 0.75, atol=2e-3, rtol=0.01)
-    torch.testing.assert_close(ours[0][:, :2], expected[0][:, :2], atol=2e-3, rtol=0.01)
-
-
 def forbid_syncs(rank):
+    """Only the capture of a new shape may wait."""
+
+    def capture(self, *arguments, inner=Replayed._capture):
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("default")
+        recording = inner(self, *arguments)
+        torch.cuda.set_sync_debug_mode(mode)
+        return recording
+
     def step(self, rate, inner=Trainer._step):
         torch.cuda.set_sync_debug_mode("error" if self.state.step >= 2 else "default")
         inner(self, rate)
         torch.cuda.set_sync_debug_mode("default")
 
-    Trainer._step = step
+    Trainer._step, Replayed._capture = step, capture
 
 
 @pytest.mark.parametrize(
@@ -71,6 +64,8 @@ def forbid_syncs(rank):
         (1, {"precision": "fp16", "optimizer": "adam", "init_loss_scale": 8}),
         (1, {"precision": "fp32", "tf32": True, "checkpoint_activations": True}),
         (1, {"precision": "bf16", "compile": True, "checkpoint_activations": True}),
+        (1, {"precision": "fp16", "compile": True, "optimizer": "muon", "init_loss_scale": 8}),
+        (1, {"precision": "fp32", "compile": True, "ema_decay": 0.9}),
         (2, {"precision": "bf16", "online_distillation": "overlap", "swap_delay": 1}),
     ],
 )
@@ -83,24 +78,25 @@ def test_the_host_never_waits_inside_a_step(train, run, ranks, options):
 def test_a_captured_graph_follows_the_plain_run(train, run, tmp_path, assets):
     how = {"tokenizer": assets / "phase1", "shard_format": "tokens", "max_seq_length": 32}
     data = prepare(assets / "text.txt", output_dir=tmp_path / "data", **how)
-    options = {"input_file": data, "config_file": assets / "modern.json", "fixed_shapes": True}
+    options = {"input_file": data, "config_file": assets / "modern.json"}
     options |= {"precision": "bf16", "max_steps": 20}
     train(output_dir=tmp_path / "plain", **options).succeeds()
     job = train(compile=True, **options).succeeds(patience=400)
-    assert "skipping cudagraphs" not in job.output
+    assert "compiled and replayed" in job.output
     ours, plain = ([row["loss"] for row in rows(each)] for each in (run, tmp_path / "plain"))
     assert ours == pytest.approx(plain, rel=0.02)
 
 
-def test_a_deterministic_run_of_long_sequences_resumes_bit_for_bit(train, run, tmp_path, assets):
-    """Flash attention otherwise adds up the gradients of long rows in any order."""
+@pytest.mark.parametrize("how", ["deterministic", "compile"])
+def test_a_run_of_long_sequences_resumes_bit_for_bit(train, run, tmp_path, assets, how):
+    """By default, torch's flash attention adds up the gradients of long rows in any order."""
     (text := tmp_path / "long.txt").write_text(
         (assets / "text.txt").read_text().replace("\n\n", "\n") * 8
     )
     data = prepare(text, output_dir=tmp_path / "data", vocab_size=101, max_seq_length=512)
     config = CONFIGS["classic"] | {"hidden_size": 128, "max_position_embeddings": 512}
     (model := tmp_path / "model.json").write_text(json.dumps(config))
-    options = {"input_file": data, "config_file": model, "precision": "bf16", "deterministic": True}
+    options = {"input_file": data, "config_file": model, "precision": "bf16", how: True}
     options |= {"online_distillation": "overlap", "distillation_steps": 2}
     whole = train(2, output_dir=tmp_path / "whole", **options)
     train(2, steps_this_run=3, **options).succeeds()
@@ -121,9 +117,11 @@ def as_if_on_separate_hosts(rank):
     [
         (4, {"online_distillation": "original", "distillation_steps": 2, "diloco_steps": 3}),
         (4, {"online_distillation": "overlap", "distillation_steps": 2, "fsdp": True}),
+        (4, {"online_distillation": "logit", "optimizer": "muon", "compile": True}),
+        (4, {"tensor_parallel": "all", "tensor_parallel_size": 2, "num_teams": 2, "compile": True}),
         (4, {"online_distillation": "logit", "logit_payload": "topk", "tensor_parallel_size": 2}),
     ],
-    ids=["ddp", "fsdp", "tensor-parallel"],
+    ids=["ddp", "fsdp", "replayed", "split-layers-compiled", "tensor-parallel"],
 )
 def test_teams_on_the_gpu_follow_those_on_cpus(
     train, run, tmp_path, assets, backend, ranks, options

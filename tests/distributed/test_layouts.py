@@ -1,6 +1,8 @@
 """Sharding a team's model changes its results only by rounding."""
 
 import pytest
+import torch
+from harness import assert_same_run
 from modes import (
     ADAM,
     FSDP,
@@ -14,6 +16,7 @@ from modes import (
 )
 
 from codistill.distributed.dtensor import local
+from codistill.parallel import gradients
 from codistill.training.loop import Trainer
 
 
@@ -70,3 +73,26 @@ def print_share_held(rank):
 def test_a_rank_holds_only_its_share(train, layout, shares):
     job = train(2, hook=print_share_held, max_steps=2, **layout).succeeds()
     assert all(f"holds {shares}" in output for output in job.outputs)
+
+
+def small_buckets(rank):
+    """Each layer's matrices leave by themselves, and say so."""
+    gradients.BUCKET_ELEMENTS = 1
+
+    def start(self, tensors, inner=gradients.GradientReducer._start):
+        print(f"reducing {'early' if torch._C._current_graph_task_id() >= 0 else 'last'}")
+        inner(self, tensors)
+
+    gradients.GradientReducer._start = start
+
+
+@pytest.mark.parametrize("config", ["classic", "modern"])
+def test_gradients_that_leave_during_the_backward_pass_are_complete(
+    train, run, tmp_path, assets, config
+):
+    options = {"config_file": assets / f"{config}.json", "gradient_accumulation_steps": 2}
+    options["checkpoint_activations"] = config == "classic"
+    train(2, output_dir=tmp_path / "at-the-end", **options).succeeds()
+    output = train(2, hook=small_buckets, **options).succeeds().outputs[0]
+    assert output.count("reducing early") == 2 * output.count("reducing last") == 12
+    assert_same_run(run, tmp_path / "at-the-end")

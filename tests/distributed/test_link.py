@@ -128,9 +128,9 @@ def order_of_events(rank):
     events = []
     for owner, name in [(Link, "start"), (Transfer, "wait")]:
 
-        def noted(*arguments, name=name, inner=getattr(owner, name)):  # noqa: B008
+        def noted(*arguments, name=name, inner=getattr(owner, name), **keywords):  # noqa: B008
             events.append(name)
-            return inner(*arguments)
+            return inner(*arguments, **keywords)
 
         setattr(owner, name, noted)
     co = codistill.Codistiller(nn.Identity(), codistill.split(2), mode="logit", payload="topk")

@@ -179,7 +179,6 @@ def test_flags_that_cannot_work_are_refused(refused, dry_run, assets, tmp_path, 
     for flag, value, model in [
         ("fsdp", True, continuing(slow)),
         ("tensor_parallel_size", 2, continuing(slow)),
-        ("compile", True, continuing(slow)),
         ("disable_weight_tying", True, continuing(slow)),
         ("checkpoint_activations", True, continuing(slow)),
         ("hidden_weight", 1, continuing(slow) | {"teacher": fast}),

@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-from harness import flags, rows, snapshot, weights
-
-from codistill.ops.cpu import kernels
+from harness import rows, snapshot, weights
 
 
 @pytest.mark.parametrize(
@@ -23,21 +21,6 @@ def test_half_precision_follows_fp32(train, tmp_path, chosen):
     full, half = ([row["loss"] for row in rows(tmp_path / name)] for name in ("full", "half"))
     assert half != full and half == pytest.approx(full, rel=0.02)
     assert weights(tmp_path / "half")["words.weight"].dtype == torch.float32
-
-
-@pytest.mark.parametrize(
-    ("options", "phrase"),
-    [
-        ({"fixed_shapes": True}, "needs token shards"),
-    ],
-)
-def test_a_speed_flag_that_cannot_apply_is_refused(
-    refused, base_options, run, monkeypatch, options, phrase
-):
-    monkeypatch.setattr(kernels, "library", lambda: None)
-    assert phrase in refused(
-        "train", *flags(**base_options | options, output_dir=run, dry_run=True)
-    )
 
 
 def test_a_dynamic_scale_comes_down_until_steps_succeed(train, run):

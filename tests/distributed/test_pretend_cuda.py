@@ -38,19 +38,15 @@ class Allowed:
     kinds: tuple[str, ...]
     reason: str
     most_in_a_step: float = math.inf
-    first_step_only: bool = False
 
-    def covers(self, sync, step):
-        named = sync.function == self.function and sync.kind in self.kinds
-        return named and (step == 0 or not self.first_step_only)
+    def covers(self, sync):
+        return sync.function == self.function and sync.kind in self.kinds
 
 
-DDP_BUCKETS = Allowed(
-    "TrainModule._loss",
-    ("copy to device", "copy to host"),
-    "DDP's ranks agree on the order of their gradient buckets, once in a job.",
-    most_in_a_step=4,
-    first_step_only=True,
+CAPTURE = Allowed(
+    "Replayed._capture",
+    ("synchronize",),
+    "Before the graphs of a larger shape are captured, the memory of the others is given up.",
 )
 WEIGHTS_OUT = Allowed(
     "encode",
@@ -138,6 +134,8 @@ EXACT_OVERLAP = OVERLAP | {"swap_precision": "fp32"}
 FOLDER = SWAP | {"exchange_dir": Fixture("folder_with_a_peer"), "team_index": 0, "max_steps": 12}
 FOLDER |= {"max_peer_gap": 9}
 TEACHER = {"teacher": Fixture("teacher"), "hidden_weight": 0.5}
+FLASH_TEACHER = TEACHER | {"teacher": Saved("modernbert")}
+REPLAY = BF16 | {"compile": True}
 TEXT = {"input_file": None, "text": Fixture("text"), "tokenizer": Fixture("tokenizer")}
 MUON = ADAM | {"optimizer": "muon", "ema_decay": 0.7}
 STREAM = DILOCO | {"diloco_bits": 2, "diloco_density": 0.25, "diloco_fragments": 2}
@@ -152,10 +150,10 @@ MATRIX = {
     "classic-fp16-adam": Case(1, "exact", FP16 | ADAM, resume=True),
     "dropout-bf16": Case(1, "classic", BF16 | ACCUMULATE | CHECKPOINT, resume=True),
     # One team.
-    "ddp": Case(2, "exact", ACCUMULATE, (DDP_BUCKETS,)),
+    "ddp": Case(2, "exact", ACCUMULATE),
     "fsdp": Case(2, "exact", FSDP),
     "fsdp-muon": Case(2, "exact", FSDP | MUON),
-    "tensor-parallel": Case(2, "modern", TP, (DDP_BUCKETS,)),
+    "tensor-parallel": Case(2, "modern", TP),
     "split-layers-fsdp-muon": Case(4, "exact", TP_ALL | FSDP | MUON),
     "split-layers-dropout-bf16": Case(2, "classic", TP_ALL | CHECKPOINT | BF16, resume=True),
     # Two teams.
@@ -164,7 +162,7 @@ MATRIX = {
     ),
     "original-fsdp-bf16": Case(4, "classic", SWAP | FSDP | BF16, resume=True),
     "logit-dense-fp16": Case(2, "exact", LOGIT | FP16),
-    "logit-topk-tensor-parallel": Case(4, "exact", TOP_K | TP, (DDP_BUCKETS,)),
+    "logit-topk-tensor-parallel": Case(4, "exact", TOP_K | TP),
     "logit-sampled": Case(2, "exact", SAMPLED),
     "diloco": Case(2, "exact", DILOCO),
     "streaming-muon-bf16": Case(2, "classic", STREAM | MUON | BF16, (UPDATE_OUT,), resume=True),
@@ -177,7 +175,6 @@ MATRIX = {
     "shared-gpu-logit": Case(2, "exact", LOGIT, (GLOO_OUT,), share_gpu=True),
     # Text, which becomes token shards, with an evaluation before the first step.
     "text-bf16": Case(1, "modern", TEXT | BF16, resume=True),
-    "fixed-shapes-fp32": Case(1, "modern", TEXT | {"fixed_shapes": True}),
     # A teacher.
     "teacher-live-bf16": Case(1, "modern", TEACHER | BF16, resume=True),
     "teacher-ranks": Case(3, "exact", TEACHER | {"teacher_ranks": 2}),
@@ -188,6 +185,26 @@ MATRIX = {
     "teacher-no-head": Case(1, "modern", {"teacher": Saved("bert", head=False)}),
     "teacher-no-head-ranks-bf16": Case(
         3, "exact", {"teacher": Saved("modernbert", head=False), "teacher_ranks": 2} | BF16
+    ),
+    # Replayed. Attention is flash, which alone takes padded batches without Triton.
+    "replay-accumulate-dropout": Case(1, "classic", REPLAY | ACCUMULATE, (CAPTURE,), resume=True),
+    "replay-fp16-lamb": Case(1, "exact", REPLAY | FP16 | CHECKPOINT, (CAPTURE,)),
+    "replay-team-muon": Case(2, "modern", REPLAY | TEXT | MUON | ACCUMULATE, (CAPTURE,)),
+    "replay-overlap": Case(2, "exact", REPLAY | OVERLAP, (CAPTURE, WEIGHTS_OUT), resume=True),
+    "replay-logit": Case(2, "exact", REPLAY | LOGIT, (CAPTURE,)),
+    "replay-logit-topk": Case(2, "exact", REPLAY | TOP_K, (CAPTURE,)),
+    "replay-exchange-dir": Case(
+        1, "exact", REPLAY | FOLDER, (CAPTURE, WEIGHTS_OUT, PEERS_COMPARED)
+    ),
+    "replay-teacher": Case(1, "modern", REPLAY | FLASH_TEACHER, (CAPTURE,)),
+    "replay-teacher-ranks": Case(
+        3, "exact", REPLAY | FLASH_TEACHER | {"teacher_ranks": 2}, (CAPTURE,)
+    ),
+    "replay-teacher-cached": Case(
+        1, "exact", REPLAY | {"teacher_cache": Fixture("cache"), "hidden_weight": 0.5}, (CAPTURE,)
+    ),
+    "replay-teacher-no-head": Case(
+        1, "modern", REPLAY | {"teacher": Saved("bert", head=False)}, (CAPTURE,)
     ),
     # Other families. ELECTRA and MPNet run through transformers.
     "roberta-bf16": Case(1, None, {"init_checkpoint": Saved("roberta")} | BF16),
@@ -273,7 +290,7 @@ def assert_syncs(job, expected):
         for step, counts in enumerate(steps):
             for sync, count in counts.items():
                 where = f"{sync.function} has {count} × {sync.kind} in the job's step {step}"
-                allowed = next((each for each in expected if each.covers(sync, step)), None)
+                allowed = next((each for each in expected if each.covers(sync)), None)
                 assert allowed, f"{where}, which is not allowed"
                 assert count <= allowed.most_in_a_step, f"{where}, which is too many"
                 unused.discard(allowed)
@@ -301,6 +318,7 @@ def test_training_on_the_device(case, train_on_device, train, run, assets, tmp_p
 
     job = on_device().succeeds()
     assert "on cuda" in job.output
+    assert ("and replayed" in job.output) == ("compile" in options)
     assert ("talk over Gloo" in job.output) == case.share_gpu
     padded = getattr(case.options.get("init_checkpoint"), "family", None) in families.SLOW
     assert (flash.ANNOUNCEMENT in job.output) == (half and not padded)
@@ -355,7 +373,7 @@ def test_a_cache_made_on_the_device_teaches_as_the_cpus_does(
     ("bug", "complaint"),
     [
         (hooks.leave_positions_on_the_host, "Expected all tensors to be on the same device"),
-        (hooks.read_the_loss, r"step has 1 × read a value in .*, which is not allowed"),
+        (hooks.read_the_loss, r"_run_passes has 1 × read a value in .*, which is not allowed"),
         (hooks.pin_nothing, r"Batch.to has \d+ × copy to device in .*, which is not allowed"),
         (hooks.widen_offsets, "flash attention needs int32 offsets"),
         (hooks.save_without_waiting, "is not finite at step 1, so no snapshot was written"),
@@ -365,6 +383,28 @@ def test_a_planted_bug_is_caught(train_on_device, bug, complaint):
     job = train_on_device(bug=bug, max_steps=1, **BF16)
     with pytest.raises(AssertionError, match=complaint):
         assert_syncs(job.succeeds(), ())
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"bug": hooks.forget_new_inputs, "compile": True}, "the compiled one was off by"),
+        ({"bug": hooks.fail_to_capture, "compile": True}, "failed with ZeroDivisionError"),
+        ({}, "so few would not repay compiling"),
+    ],
+)
+def test_a_step_that_cannot_be_replayed_runs_eagerly_and_says_why(
+    train_on_device, run, options, reason
+):
+    output = train_on_device(max_steps=3, **BF16, **options).succeeds().output
+    assert "the step runs eagerly" in output and reason in output and "replayed" not in output
+    assert len(rows(run)) == 3
+
+
+def test_without_triton_a_job_says_so_and_refuses_to_compile(server, train):
+    with server.forking():
+        assert "since Triton is not installed" in train(max_steps=1).succeeds().output
+        train(compile=True).is_refused("--compile cannot work here, since Triton is not installed")
 
 
 def test_the_stand_in_for_flash_is_attention():

@@ -31,7 +31,7 @@ OTHER_PROGRAMS_FLAGS = """
     --nproc-per-node --nnodes --node-rank --master-addr --master-port --standalone --max-restarts
     --shutdown-timeout --signals-to-handle --nodes --ntasks --ntasks-per-node --gpus-per-node
     --cpus-per-task --cpus-per-gpu --time --signal --constraint --upgrade-package --basetemp
-    --all --help --help-all --no_NAME
+    --all --help --help-all --no_NAME --yes --prefix --channel --clear-soft-delete
 """.split()  # noqa: SIM905
 
 

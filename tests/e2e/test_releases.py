@@ -5,6 +5,7 @@ use only the command line, the public API and the documented formats, so that no
 internals is a reason to change them.
 """
 
+import dataclasses
 import json
 import os
 import shutil
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ROOT, Ranks, assert_identical, main, rows, until, untimed
+from harness import ROOT, Ranks, assert_identical, main, rows, snapshot, until, untimed
 from releases.signatures import public_api
 from safetensors.torch import load_file
 
@@ -28,7 +29,8 @@ COMMANDS = {release: read(release / "commands.json") for release in RELEASES}
 SURFACES = {release: read(release / "surface.json") for release in RELEASES}
 
 # CHANGELOG.md has the step to take for each.
-REMOVED_KEYWORDS = {"tensorboard", "apex", "peer_precision", "swap_pull"}
+REMOVED_KEYWORDS = {"tensorboard", "apex", "peer_precision", "swap_pull", "fixed_shapes"}
+REMOVED_SCRIPTS = {"launch/gpu.sh"}
 
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
@@ -105,8 +107,8 @@ def assert_ends_as_the_release_did(run):
             assert_same_row(ours, theirs, 1e-2 if half else 1e-4)
         part = f"team.{team}.model.safetensors"
         ours, theirs = (load_file(newest(each) / part) for each in (run, expected))
-        # The key bias has no true gradient. In fp16 it follows each processor's own rounding.
-        for name in [name for name in theirs if half and name.endswith("key.bias")]:
+        # The key bias has no true gradient, and Adam magnifies the rounding noise in its place.
+        for name in [name for name in theirs if name.endswith("key.bias")]:
             del ours[name], theirs[name]
         torch.testing.assert_close(ours, theirs, rtol=0, atol=2e-3 if half else 1e-4)
 
@@ -128,6 +130,20 @@ def test_a_killed_run_resumes_and_ends_as_the_release_did(release, name, stored)
     assert_ends_as_the_release_did(run)
     # A run that began again would have the same losses, but other timings.
     assert rows(run, key="step")[: len(kept)] == kept
+
+
+@pytest.mark.parametrize("release", [ROOT / "tests/releases/affe0b2"], ids=["affe0b2"])
+def test_a_run_that_began_with_fixed_shapes_resumes_at_its_place(release, stored):
+    """The flag changed nothing that a run stores, besides its own entry."""
+    saved, given = snapshot("runs/fast"), {"fixed_shapes": True}
+    dataclasses.replace(
+        saved, settings=saved.settings | given, options=saved.options | given
+    ).commit()
+    record = Path("runs/fast/run.json")
+    record.write_text(record.read_text().replace('"fixed_shapes": false', '"fixed_shapes": true'))
+    job = start(COMMANDS[release]["runs"]["fast"]["command"] + " --fixed_shapes").succeeds()
+    assert "--fixed_shapes has been removed" in job.output
+    assert_ends_as_the_release_did(Path("runs/fast"))
 
 
 @pytest.mark.slow
@@ -245,5 +261,7 @@ def test_every_recipe_and_preset_is_found(release, stored, printed):
 @every_release
 def test_every_script_is_there(release):
     for name, script in SURFACES[release]["scripts"].items():
+        if name in REMOVED_SCRIPTS:
+            continue
         assert (ROOT / name).is_file(), name
         assert os.access(ROOT / name, os.X_OK) or not script["executable"], name

@@ -4,7 +4,7 @@ Tensors report `cuda:0` and follow CUDA's dispatch and autocast, but CPU kernels
 As on a GPU, mixing devices is an error, new memory holds rubbish, and a non-blocking copy to the
 host is complete only once the host has waited. Every such wait, a host sync, is reported.
 
-It cannot show NCCL, races between streams, CUDA's own kernels, Inductor, memory or speed. Every
+It cannot show NCCL, races between streams, CUDA's own kernels, Triton's, memory or speed. Every
 collective works and none counts as a sync, though Gloo on a real GPU lacks some and waits in all.
 
     shim.cpp   the device's memory, operators and streams
@@ -14,7 +14,7 @@ collective works and none counts as a sync, though Gloo on a real GPU lacks some
     flash.py   stands in for flash attention
     syncs.py   records host syncs
     hooks.py   watches steps and plants bugs
-    kernels.py counts a step's kernels, and stands in for the capture of a CUDA graph
+    graph.py   stands in for a CUDA graph
 
 The shim must be loaded before torch is, so this file imports nothing.
 """

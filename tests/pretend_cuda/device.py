@@ -12,7 +12,7 @@ import torch  # noqa: E402
 import torch._dynamo  # noqa: E402  It must not find a GPU, or it would look for CUDA's bindings.
 import torch.distributed as dist  # noqa: E402
 
-from pretend_cuda import flash, syncs  # noqa: E402
+from pretend_cuda import flash, graph, syncs  # noqa: E402
 
 GPU = torch.device("cuda", 0)
 COLLECTIVES = """allreduce_ broadcast_ allgather_ _allgather_base_ allgather_into_tensor_coalesced_
@@ -47,6 +47,7 @@ def patch_runtime():
     cuda.max_memory_allocated = returning(0)
     cuda.get_device_properties = properties
     cuda.is_current_stream_capturing = returning(False)
+    cuda.CUDAGraph, cuda.graph_pool_handle, cuda.empty_cache = graph.Graph, object, returning(None)
     cuda.current_stream = returning(torch.Stream(GPU))
     cuda.Stream = class_making(cuda.current_stream)
     cuda.Event = class_making(lambda: torch.Event(GPU))
@@ -92,6 +93,11 @@ def patch_distributed():
     dist.Logger.set_runtime_stats_and_log = returning(None)  # DDP's timer needs CUDA's events.
 
 
+def addmm_in_fp32(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+    assert left.dtype == right.dtype and total.dtype == out_dtype == torch.float32
+    return torch.addmm(total, left.float(), right.float(), beta=beta, alpha=alpha, out=out)
+
+
 patch_runtime()
 patch_storage()
 patch_distributed()
@@ -100,3 +106,4 @@ shim.set_sync_listener(syncs.listener)
 kernels = torch.library.Library("aten", "IMPL")
 kernels.impl("_flash_attention_forward", flash.forward, "CPU")
 kernels.impl("_flash_attention_backward", flash.backward, "CPU")
+kernels.impl("addmm.dtype_out", addmm_in_fp32, "CPU")

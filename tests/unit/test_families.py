@@ -87,7 +87,7 @@ def test_distilbert_drops_out_where_transformers_does(tmp_path, monkeypatch):
     ours = open_model(str(families.save(theirs, tmp_path))).model().train()
     # Scaling in place of dropping shows where each dropout is, whatever its random numbers.
     monkeypatch.setattr(torch.nn.Dropout, "forward", lambda self, x: x * (1 - self.p))
-    monkeypatch.setattr("codistill.models.classic.dropout", lambda x, rate, _: x * (1 - rate))
+    monkeypatch.setattr("codistill.ops.cpu.ops.dropout", lambda x, rate: x * (1 - rate))
     assert_matches_transformers(ours, theirs, ROWS)
 
 

@@ -12,16 +12,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import assert_near, backward, padded_rows
 
+from codistill import ops
 from codistill.losses import Divergence, LazyLogits, Term, head_loss
 from codistill.losses import logits as logits_module
-from codistill.models.activations import gated
 from codistill.models.batch import Batch
 from codistill.models.build import build_model
 from codistill.models.config import parse_config
-from codistill.models.cpu_attention import cpu_attend
-from codistill.models.rotary import rotations
 from codistill.ops.cpu import kernels
+from codistill.ops.cpu.attention import attend
 from codistill.ops.cpu.dropout import keep_mask
+from codistill.ops.cpu.ops import _Geglu
+from codistill.ops.reference import Heads, rotary_table
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 
@@ -69,17 +70,17 @@ def test_attention_matches_its_equation(lengths, size, dropout, window, theta, p
     batch = Batch.pack(*padded_rows(101, lengths))
     qkv = torch.randn(sum(lengths), 3, 2, size, requires_grad=True)
     keep = torch.arange(len(qkv)) if picked is None else torch.randint(len(qkv), (picked,))
-    freqs_cis = theta and rotations(batch.positions, batch.max_length, size, theta)
+    heads = Heads(2, window, dropout, theta and rotary_table(batch.max_length, size, theta, "cpu"))
     upstream = torch.randn(len(keep), 2 * size)
     torch.manual_seed(0)
     expected = attention_by_its_equation(qkv.double(), batch, dropout, window, theta)[keep].float()
 
     projected = qkv if picked is None else qkv[:, 1:].contiguous()
-    queries = None if picked is None else (keep, qkv[keep, 0])
+    queries = None if picked is None else (keep, qkv[keep, 0].flatten(1))
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: threads)
-        ours = cpu_attend(projected, batch, dropout, window, freqs_cis=freqs_cis, queries=queries)
+        ours = attend(projected, heads, batch, queries)
         (gradient,) = torch.autograd.grad(ours, qkv, upstream)
     kernels.library().omp_set_num_threads(1)
     torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-5)
@@ -91,7 +92,7 @@ def test_a_nan_spreads_through_its_own_sequence_only():
     batch = Batch.pack(*padded_rows(101, (20, 7)))
     qkv = torch.randn(27, 3, 1, 4)
     qkv[18] = torch.nan
-    context = cpu_attend(qkv.requires_grad_(), batch, 0, None)
+    context = attend(qkv.requires_grad_(), Heads(1), batch)
     context.sum().backward()
     for result in context, qkv.grad:
         assert result[:20].isnan().all() and result[20:].isfinite().all()
@@ -159,14 +160,14 @@ def assert_only_rounded(function, *inputs):
 @pytest.mark.parametrize("rotary", [False, True])
 def test_attention_in_bf16_rounds_only_its_results(size, rotary):
     batch = Batch.pack(*padded_rows(101, (70, 7)))
-    turns = rotations(batch.positions, 70, size, 100.0) if rotary else None
+    turns = rotary_table(70, size, 100.0, "cpu") if rotary else None
     qkv = torch.randn(77, 3, 2, size)
-    assert_only_rounded(lambda qkv: cpu_attend(qkv, batch, 0.25, 20, freqs_cis=turns), qkv)
+    assert_only_rounded(lambda qkv: attend(qkv, Heads(2, 20, 0.25, turns), batch), qkv)
 
 
 def test_geglu_in_bf16_rounds_only_its_results(called):
     x = torch.cat((torch.linspace(-9, 9, 1001), torch.tensor([torch.nan, torch.inf, 3e38])))
-    assert_only_rounded(lambda x, gate: gated(F.gelu, x, gate), x, torch.randn_like(x))
+    assert_only_rounded(_Geglu.apply, x, torch.randn_like(x))
     assert called == {"geglu", "geglu_backward"}
 
 
@@ -194,7 +195,7 @@ def test_the_loss_in_bf16_matches_autograd(peer, threads, monkeypatch):
 def test_geglu_matches_its_equation(called):
     x = torch.linspace(-15, 15, 40_001, requires_grad=True)
     gate, upstream = torch.randn_like(x, requires_grad=True), torch.randn_like(x)
-    ours, expected = gated(F.gelu, x, gate), (F.gelu(x.double()) * gate).float()
+    ours, expected = _Geglu.apply(x, gate), (F.gelu(x.double()) * gate).float()
     torch.testing.assert_close(ours, expected, atol=1e-6, rtol=1e-6)
     gradients = (torch.autograd.grad(y, (x, gate), upstream) for y in (ours, expected))
     torch.testing.assert_close(*gradients, atol=3e-6, rtol=1e-6)
@@ -216,6 +217,7 @@ def test_a_machine_without_a_compiler_gets_the_same_results(kind, called, monkey
     called.clear()
     monkeypatch.setenv("CXX", f"absent-{kind}")
     monkeypatch.setattr(kernels, "library", kernels.library.__wrapped__)
+    monkeypatch.setitem(ops._chosen, "cpu", ops.best_ops.__wrapped__(torch.device("cpu")))
     for name, plain in gradients().items():
         assert_near(fused[name], plain, name)
     assert not called and caplog.text.count(f"absent-{kind}") == 1

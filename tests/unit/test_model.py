@@ -1,6 +1,6 @@
 import dataclasses
 import json
-from functools import partial
+import pickle
 
 import pytest
 import reference
@@ -13,16 +13,19 @@ from matching import assert_matches_transformers
 from samples import assert_near, backward, padded_rows
 from torch.utils.flop_counter import FlopCounterMode
 
+from codistill import ops
 from codistill.errors import InputError
-from codistill.losses import dense
+from codistill.losses import Divergence, Term, dense, head_loss
 from codistill.metrics.peaks import peak_flops
-from codistill.models import attention, layer
-from codistill.models.batch import Batch
+from codistill.models.batch import Batch, Shape
 from codistill.models.build import build_meta_model, build_model
 from codistill.models.config import parse_config, read_config
 from codistill.models.flops import training_flops
 from codistill.ops.cpu import matmul as products
 from codistill.ops.cpu.dropout import dropout, keep_mask
+from codistill.ops.cpu.ops import CpuOps
+from codistill.ops.cuda.ops import CudaOps
+from codistill.ops.reference import Heads, Ops
 
 
 @pytest.mark.parametrize(
@@ -81,7 +84,7 @@ def test_every_dropout_of_a_config_is_honoured(kind, key):
 def test_dropout_has_the_right_rate_mean_and_gradient():
     torch.manual_seed(0)
     x = torch.ones(100_001, 4, requires_grad=True)
-    y = dropout(x, 0.1, training=True)
+    y = dropout(x, 0.1)
     y.sum().backward()
     assert (y == 0).float().mean(0).tolist() == pytest.approx([0.1] * 4, abs=0.004)
     assert y.mean().item() == pytest.approx(1, abs=0.003)
@@ -92,9 +95,9 @@ def test_dropout_has_the_right_rate_mean_and_gradient():
 @pytest.mark.parametrize("window", [None, 2])
 def test_attention_with_dropout_matches_its_equation(window):
     batch = Batch.pack(*padded_rows(101, lengths=(7, 7)))
-    qkv = torch.randn(14, 3, 2, 4, dtype=torch.float64, requires_grad=True)
+    qkv = torch.randn(14, 3, 2, 4, requires_grad=True)
     torch.manual_seed(1)
-    ours = attention.attend(qkv, batch, 0.25, window)
+    ours = CpuOps().attend(qkv, Heads(2, window, 0.25), batch).flatten(1)
     torch.manual_seed(1)
     mask = keep_mask(torch.Size((2, 2, 7, 7)), 0.25)
     query, key, value = qkv.view(2, 7, 3, 2, 4).permute(2, 0, 3, 1, 4)
@@ -106,30 +109,15 @@ def test_attention_with_dropout_matches_its_equation(window):
     torch.testing.assert_close(*(torch.autograd.grad(y, qkv, upstream) for y in (ours, expected)))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("kind", ["classic", "modern"])
-def test_the_gpus_path_is_well_formed_on_shapes_alone(monkeypatch, kind, compiled):
-    """The meta device takes every branch that a GPU does. Compiled, each stretch is one graph."""
-    whole = partial(torch.compile, backend="aot_eager", dynamic=False, fullgraph=True)
-    monkeypatch.setattr(layer, "_compiled", whole)
-    monkeypatch.setattr(attention, "has_flash", lambda *_: True)
+def test_the_gpus_path_is_well_formed_on_shapes_alone(monkeypatch, kind):
+    monkeypatch.setitem(ops._chosen, "meta", CudaOps())
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
     model = build_meta_model(parse_config(CONFIGS[kind] | {"vocab_size": 101}, "test")).bfloat16()
-    if compiled:
-        model.compile_layers()
     with torch.profiler.profile() as profile:
         backward(model, Batch.pack(*padded_rows(101)).to(torch.device("meta")))
-    torch.compiler.reset()
     assert "aten::_flash_attention_backward" in {event.name for event in profile.events()}
     assert all(weight.grad.shape == weight.shape for weight in model.parameters())
-
-
-def test_padded_attention_builds_each_mask_once(monkeypatch):
-    built, build = [], attention._padded_bias
-    monkeypatch.setattr(attention, "_padded_bias", lambda *given: built.append(1) or build(*given))
-    values = CONFIGS["modern"] | {"vocab_size": 101, "num_hidden_layers": 6}
-    model = build_meta_model(parse_config(values, "test"))
-    model(Batch.pack(*padded_rows(101)).to(torch.device("meta")))
-    assert len(built) == 2  # For the global layers, and for the local ones.
 
 
 @pytest.mark.parametrize("kind", ["exact", "modern"])
@@ -171,7 +159,12 @@ def test_a_devices_peak_is_known_by_its_whole_name(monkeypatch, name, teraflops)
 def test_padded_attention_matches_the_unpadded(window):
     batch = Batch.pack(*padded_rows(101))
     qkv = torch.randn(57, 3, 2, 4, dtype=torch.float64, requires_grad=True)
-    results = [way(qkv, batch, 0, window) for way in (attention.padded_attend, attention.attend)]
+    places = torch.arange(57)
+    seen = (batch.bounds[0] == batch.bounds[0, :, None]) & (
+        (places - places[:, None]).abs() <= (window or 57)
+    )
+    unpadded = F.scaled_dot_product_attention(*qkv.permute(1, 2, 0, 3), seen).transpose(0, 1)
+    results = Ops().attend(qkv, Heads(2, window), batch), unpadded
     upstream = torch.randn_like(results[0])
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(y, qkv, upstream) for y in results))
@@ -199,7 +192,9 @@ def test_products_by_onednn_take_any_strides(monkeypatch):
         (x.T, weight[:12].T, bias[:1].expand(16)),
         (x[:1].expand(5, 16), weight[:1].expand(3, 16), None),
     ]:
-        torch.testing.assert_close(products.product(*operands), F.linear(*operands))
+        torch.testing.assert_close(
+            products.matmul(operands[0], operands[1].T, operands[2]), F.linear(*operands)
+        )
         left, right = operands[0], operands[1].T
         torch.testing.assert_close(products.matmul(left, right), left @ right)
 
@@ -220,6 +215,23 @@ def test_the_tied_table_is_never_copied_on_the_way_back():
     passes = {event.name for event in profile.events() if table in event.input_shapes}
     assert "aten::index_add_" in passes
     assert not passes & {"aten::add", "aten::add_", "aten::copy_", "aten::fill_", "aten::mul"}
+
+
+@pytest.mark.parametrize("kind", ["exact", "modern"])
+def test_spare_rows_change_no_loss_and_no_gradient(kind):
+    model = build_model(parse_config(CONFIGS[kind] | {"vocab_size": 101}, "test"))
+    batch, found = Batch.pack(*padded_rows(101)), []
+    for each in batch, pickle.loads(pickle.dumps(batch.padded(Shape(20, 7, 64), 30))):
+        outputs = model(each)
+        terms = {head: [Term.of_labels(each.labels[head])] for head in outputs}
+        targets = {head: dense(outputs[head]).flip(1) for head in outputs}
+        for count in 1, 2:  # The kernel takes one target, and the general path any number.
+            peers = {head: Term([targets[head]] * count, Divergence()) for head in outputs}
+            loss = sum(head_loss(outputs[h], [*terms[h], peers[h]], 1.0).total for h in outputs)
+            found.append(
+                (loss, torch.autograd.grad(loss, [*model.parameters()], retain_graph=True))
+            )
+    torch.testing.assert_close(found[2:], found[:2], rtol=1e-4, atol=1e-5)
 
 
 def test_presets_have_the_published_sizes():

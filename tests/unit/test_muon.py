@@ -7,6 +7,7 @@ import pytest
 import torch
 from conftest import CONFIGS
 from harness import assert_identical
+from samples import set_gradients
 from torch import nn
 
 from codistill.compat.dialects import OLDER_DEFAULTS
@@ -14,9 +15,10 @@ from codistill.config import TrainConfig
 from codistill.models.build import build_meta_model
 from codistill.models.config import parse_config
 from codistill.optim.ema import MovingAverage
-from codistill.optim.muon import orthogonalise
+from codistill.optim.muon import Muon, orthogonalise
+from codistill.optim.parameters import Parameters
 from codistill.options.fields import build
-from codistill.training.builders import build_optimizer, build_schedule, hidden_matrices
+from codistill.training.builders import build_schedule, hidden_matrices
 
 HIDDEN = ["1.weight", "2.weight", "3.weight"]  # One is wide, one tall and one square.
 
@@ -35,13 +37,7 @@ def network():
 
 def muon(model, **values):
     config = options(optimizer="muon", weight_decay_rate=0.1, **values)
-    return build_optimizer(dict(model.named_parameters()), config, hidden=HIDDEN)
-
-
-def set_gradients(model, seed, size):
-    torch.manual_seed(seed)
-    for weight in model.parameters():
-        weight.grad = torch.randn_like(weight) * size
+    return Muon(Parameters(dict(model.named_parameters()), HIDDEN), config.optimizer)
 
 
 def test_muon_matches_torchs_through_clipping_scaling_and_a_skip():
@@ -58,7 +54,7 @@ def test_muon_matches_torchs_through_clipping_scaling_and_a_skip():
     for step, size in enumerate([torch.inf, 5, 0.01, torch.nan, 1, 0.001]):
         before = copy.deepcopy(ours.state_dict())
         set_gradients(ours, step, size * 64)
-        if not optimizer.step(0.05, torch.tensor(64.0)).isfinite():
+        if not optimizer.step(torch.tensor(0.05), torch.tensor(64.0)).isfinite():
             assert step in (0, 3)
             assert_identical(ours.state_dict(), before)
             continue
@@ -74,8 +70,9 @@ def test_muon_matches_torchs_through_clipping_scaling_and_a_skip():
 def test_a_lower_rate_for_embeddings_shortens_their_updates_and_keeps_their_decay():
     plain, slower, start = network(), network(), network().state_dict()
     for model, scale in ((plain, 1), (slower, 0.25)):
+        optimizer = muon(model, embedding_lr_scale=scale)
         set_gradients(model, 0, 1)
-        muon(model, embedding_lr_scale=scale).step(0.05, torch.tensor(1.0))
+        optimizer.step(torch.tensor(0.05), torch.tensor(1.0))
     decayed = start["0.weight"] * (1 - 0.05 * 0.1)
     expected = plain.state_dict() | {"0.weight": decayed.lerp(plain[0].weight.data, 0.25)}
     torch.testing.assert_close(slower.state_dict(), expected)
@@ -85,11 +82,11 @@ def test_the_iteration_keeps_the_singular_vectors_and_evens_out_their_values():
     torch.manual_seed(0)
     stack = torch.randn(3, 12, 20, dtype=torch.float64) * torch.logspace(0, -1, 12)[:, None]
     u, _, vh = torch.linalg.svd(stack, full_matrices=False)
-    inner = u.mT @ orthogonalise(stack, torch.float64) @ vh.mT
+    inner = u.mT @ orthogonalise(stack) @ vh.mT
     values = inner.diagonal(dim1=1, dim2=2)
     torch.testing.assert_close(inner, torch.diag_embed(values))
     assert values.min() > 0.65 and values.max() < 1.25
-    assert not orthogonalise(torch.zeros(1, 2, 3), torch.float32).any()
+    assert not orthogonalise(torch.zeros(1, 2, 3)).any()
 
 
 @pytest.mark.parametrize("tokens", [101, 32, 16])  # The layers' widths are 32 and 16.
@@ -116,7 +113,7 @@ def test_wsd_warms_up_stays_flat_and_cools_down(optimizer):
 
 def test_the_moving_average_weighs_each_step_and_can_stand_in_for_the_model():
     model, seen = nn.Linear(1, 1, bias=False), [3.0, -1.0, 8.0, 2.0]
-    average = MovingAverage(model, 0.5)
+    average = MovingAverage(model, Parameters(dict(model.named_parameters())), 0.5)
     for value in seen:
         model.weight.data.fill_(value)
         average.step()

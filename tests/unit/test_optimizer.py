@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 
 import pytest
@@ -6,7 +5,7 @@ import reference
 import torch
 from conftest import CONFIGS
 from harness import assert_identical
-from samples import padded_rows
+from samples import padded_rows, set_gradients
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,13 +17,13 @@ from codistill.models.batch import Batch
 from codistill.models.build import build_model
 from codistill.models.config import parse_config
 from codistill.optim import precision
-from codistill.optim.optimizer import Optimizer
+from codistill.optim.config import OPTIMIZERS
+from codistill.optim.optimizer import optimizer_class
+from codistill.optim.parameters import Parameters
 from codistill.options.fields import build, choices, fields
 from codistill.parallel.replica import ParallelDims
 from codistill.spec.models import TeamModels
 from codistill.training.builders import (
-    OPTIMIZERS,
-    build_optimizer,
     build_schedule,
     build_train_module,
 )
@@ -42,45 +41,35 @@ def network():
     return model
 
 
-def set_gradients(model, seed, size):
-    torch.manual_seed(seed)
-    for weight in model.parameters():
-        weight.grad = torch.randn_like(weight) * size
+def build_optimizer(model, name):
+    parameters = Parameters(dict(model.named_parameters()), ["a.weight"])
+    return optimizer_class(name)(parameters, options(optimizer=name).optimizer)
 
 
 @pytest.mark.parametrize("name", ["lamb", "adam", "bert_lamb", "bert_adam"])
 def test_updates_match_the_equations_through_clipping_scaling_and_a_skip(name):
     ours, theirs = network(), network()
-    optimizer = build_optimizer(dict(ours.named_parameters()), options(optimizer=name))
+    optimizer = build_optimizer(ours, name)
     expected = reference.Optimizer(theirs, lamb="lamb" in name, bert="bert" in name)
     for step, size in enumerate([5, 0.01, torch.nan, 1, torch.inf, 0.1]):
         set_gradients(ours, step, size * 64)
         set_gradients(theirs, step, size)
-        skipped = not optimizer.step(0.1, loss_scale=torch.tensor(64.0)).isfinite()
+        skipped = not optimizer.step(torch.tensor(0.1), loss_scale=torch.tensor(64.0)).isfinite()
         assert skipped == (step in (2, 4))
         if not skipped:
             expected.step(0.1)
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda groups, **_: torch.optim.SGD(groups, 0.0, momentum=0.9),
-        lambda groups, **_: torch.optim.Adafactor(groups),
-    ],
-    ids=["no-step-count", "factored-state"],
-)
-def test_any_optimizers_state_is_saved_and_restored(make):
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_any_optimizers_state_is_saved_and_restored(name):
     def run(model, optimizer, seeds):
         for seed in seeds:
             set_gradients(model, seed, 1)
-            optimizer.step(0.1, torch.tensor(1.0))
+            optimizer.step(torch.tensor(0.1), torch.tensor(1.0))
 
     models = network(), network()
-    first, second = (
-        Optimizer(dict(m.named_parameters()), make, options().optimizer) for m in models
-    )
+    first, second = (build_optimizer(model, name) for model in models)
     run(models[0], first, range(2))
     models[1].load_state_dict(models[0].state_dict())
     second.load_state_dict(first.state_dict())
@@ -88,6 +77,17 @@ def test_any_optimizers_state_is_saved_and_restored(make):
     run(models[1], second, range(2, 4))
     assert_identical(models[0].state_dict(), models[1].state_dict())
     assert_identical(first.state_dict(), second.state_dict())
+
+
+def test_the_lowered_copies_exist_only_while_they_are_true():
+    model = network()
+    parameters = Parameters(dict(model.named_parameters()), lowered_dtype=torch.bfloat16)
+    for value in (1.0, 2.0):
+        model.load_state_dict({k: torch.full_like(v, value) for k, v in model.state_dict().items()})
+        with parameters.lowered():
+            assert all((weight.lowered == value).all() for weight in model.parameters())
+            assert model["a"].weight.lowered.dtype == torch.bfloat16
+        assert not any(hasattr(weight, "lowered") for weight in model.parameters())
 
 
 def test_the_flag_offers_every_optimizer():
@@ -133,8 +133,8 @@ def test_auto_takes_bf16_only_where_it_is_faster(monkeypatch, amd, avx512_bf16, 
 
 
 @pytest.mark.parametrize("kind", ["classic", "modern"])
-@pytest.mark.parametrize("name", ["lamb", "adam"])
-def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch, kind, name):
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_step_never_reads_a_value_back_from_the_device(kind, name):
     """Meta tensors have no values, so any host sync, or shape that depends on data, raises."""
     device, fused = torch.device("meta"), []
 
@@ -144,7 +144,6 @@ def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch, kind, name
                 return fused.append(function)
             return function(*args, **kwargs or {})
 
-    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", id)
     model = build_model(parse_config(CONFIGS[kind] | {"vocab_size": 101}, "test")).to(device)
     chosen = options(optimizer=name, online_distillation="overlap")
     dims, models = ParallelDims(Teams(2, 0, 1, 0, None, None), device), [model.config] * 2
@@ -154,5 +153,5 @@ def test_a_step_never_reads_a_value_back_from_the_device(monkeypatch, kind, name
     meter.window, meter.totals = meter.window.to(device), meter.totals.to(device)
     with Kernels():
         batch = Batch.pack(*padded_rows(101)).to(device)
-        meter.add(train_module.step(StepBatch([batch] * 2, (), batch), 0.1))
+        meter.add(train_module.step(StepBatch([batch] * 2), 0.1))
     assert fused

@@ -81,4 +81,4 @@ def test_the_package_imports_only_what_it_declares():
         for module in imported - sys.stdlib_module_names - {"codistill"}
         if not declared & set(map(canonicalize_name, providers.get(module, [])))
     }
-    assert undeclared <= {"ray", "tensorflow"}
+    assert undeclared <= {"ray", "tensorflow", "triton"}  # Triton comes with torch for GPUs.

@@ -51,16 +51,6 @@ def test_the_shuffle_is_a_permutation(count, key):
     assert sorted(_shuffled(places, count, np.full(count, key, np.uint64))) == list(range(count))
 
 
-@pytest.mark.parametrize(("extra", "masks"), [(0, 2), (0.25, 6)])
-def test_fixed_shapes_give_every_sample_one_length_and_one_count_of_masks(folder, extra, masks):
-    samples = opened(shard(folder / "fixed", [3, 40, 2, 9, 17, 5] * 4), fixed_shapes=True)
-    rows = samples.read(Request(7, 0, samples.samples_per_epoch, extra_masking=extra))
-    assert rows.size == samples.samples_per_epoch and set(rows.lengths) == {16}
-    assert set((rows.labels >= 0).sum(1)) == {masks} and not np.isin(rows.labels, (CLS, SEP)).any()
-    words = [token for row in texts(rows) for token in row if token not in (CLS, SEP)]
-    assert len(set(words)) == len(words) > 4 * 76 - samples.width
-
-
 def test_neighbours_in_the_shuffle_are_unrelated():
     places = np.arange(10_000, dtype=np.uint64)
     order, other = (_shuffled(places, 10_000, places * 0 + key).astype(float) for key in (1, 2))

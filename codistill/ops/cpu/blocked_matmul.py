@@ -13,10 +13,6 @@ from torch import Tensor
 BLOCK_ROWS = 128
 
 
-def suits(operand: Tensor) -> bool:
-    return operand.is_cpu and operand.dtype == torch.bfloat16 and not torch.compiler.is_compiling()
-
-
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`, where no gradient is needed."""
     blocks = _blocks(left)

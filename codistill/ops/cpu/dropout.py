@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 _LEVELS = 1 << 16
@@ -36,15 +35,6 @@ def _dropped(rate: float) -> int:
     return min(round(rate * _LEVELS), _LEVELS - 1)
 
 
-@torch.library.custom_op("codistill::keep_mask", mutates_args=())
-def _opaque_keep_mask(like: Tensor, rate: float) -> Tensor:
-    """For the compiler, which must not look inside."""
-    return keep_mask(like.shape, rate)
-
-
-_opaque_keep_mask.register_fake(lambda like, rate: like.new_empty(like.shape, dtype=torch.uint8))
-
-
 class _Masked(torch.autograd.Function):
     """`x × mask × factor`, keeping one byte an element for the backward pass."""
 
@@ -60,11 +50,5 @@ class _Masked(torch.autograd.Function):
         return mask.to(upstream.dtype).mul_(upstream).mul_(ctx.factor), None, None
 
 
-def dropout(x: Tensor, rate: float, training: bool) -> Tensor:
-    if not training or rate == 0:
-        return x
-    if x.device.type != "cpu":
-        return F.dropout(x, rate)
-    if torch.compiler.is_compiling():
-        return x * _opaque_keep_mask(x.detach(), rate) * keep_factor(rate)
+def dropout(x: Tensor, rate: float) -> Tensor:
     return _Masked.apply(x, keep_mask(x.shape, rate), keep_factor(rate))

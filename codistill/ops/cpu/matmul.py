@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from codistill.distributed.host import is_amd
 from codistill.ops.cpu import blocked_matmul
@@ -25,27 +25,12 @@ PREFERS_ONEDNN = (
 SMALLEST = 1 << 26
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for a matrix `x`, where no gradient is needed."""
-    if blocked_matmul.suits(x):
-        return blocked_matmul.matmul(x, weight.T, bias)
-    with library_for(x, weight.T):
-        return F.linear(x, weight, bias)
-
-
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, where no gradient is needed."""
-    if blocked_matmul.suits(left):
-        return blocked_matmul.matmul(left, right)
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias`, where no gradient is needed."""
+    if left.dtype == torch.bfloat16:
+        return blocked_matmul.matmul(left, right, bias)
     with library_for(left, right):
-        return left @ right
-
-
-def weight_gradient(upstream: Tensor, x: Tensor) -> Tensor:
-    """`upstream.T @ x`, where no gradient is needed."""
-    if blocked_matmul.suits(x):
-        return blocked_matmul.weight_gradient(upstream, x)
-    return matmul(upstream.T, x)
+        return F.linear(left, right.T, bias)
 
 
 def library_for(left: Tensor, right: Tensor) -> AbstractContextManager[None]:
@@ -55,24 +40,9 @@ def library_for(left: Tensor, right: Tensor) -> AbstractContextManager[None]:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for a matrix `x`."""
-    if _lowered_to_bf16(x):
+    if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16:
         return blocked_matmul.linear(x, weight, bias)
     return (_Linear.apply if _suits_onednn(x, weight.T) else F.linear)(x, weight, bias)
-
-
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
-def _lowered_to_bf16(x: Tensor) -> bool:
-    return (
-        x.is_cpu
-        and x.dtype != torch.float64
-        and torch.is_autocast_enabled("cpu")
-        and torch.get_autocast_dtype("cpu") == torch.bfloat16
-        and not torch.compiler.is_compiling()
-    )
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -81,8 +51,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
         and left.is_cpu
         and left.dtype == right.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
-        # Compiled code leaves this last choice until it runs, so that any size will do.
-        and (torch.compiler.is_compiling() or left.numel() * right.shape[-1] >= SMALLEST)
+        and left.numel() * right.shape[-1] >= SMALLEST
     )
 
 
@@ -109,22 +78,14 @@ def _stays_fp32() -> bool:
         return not torch.cpu._is_amx_tile_supported() and torch.equal(values @ identity, values)
 
 
-# For the compiler, which must not look inside.
-_opaque_product = torch.library.custom_op("codistill::product", product, mutates_args=())
-_opaque_product.register_fake(lambda x, weight, _=None: x.new_empty((x.shape[0], weight.shape[0])))
-_opaque_matmul = torch.library.custom_op("codistill::matmul", matmul, mutates_args=())
-_opaque_matmul.register_fake(torch.mm)
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return (_opaque_product if torch.compiler.is_compiling() else product)(x, weight, bias)
+        return matmul(x, weight.T, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
-        multiply = _opaque_matmul if torch.compiler.is_compiling() else matmul
         d_bias = upstream.sum(0) if ctx.needs_input_grad[2] else None
-        return multiply(upstream, weight), multiply(upstream.T, x), d_bias
+        return matmul(upstream, weight), matmul(upstream.T, x), d_bias

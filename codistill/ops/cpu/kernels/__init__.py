@@ -1,6 +1,5 @@
 """Fused kernels for CPUs, compiled for this processor when they are first needed.
 
-Each has a counterpart in plain torch, which serves other devices and machines with no compiler.
 The sources use no header of torch's, so they build in a few seconds and suit any version of it.
 """
 
@@ -23,11 +22,6 @@ _SOURCES = Path(__file__).parent
 _FLAGS = "-std=c++17 -O3 -march=native -ffp-contract=fast -fno-math-errno -fopenmp -shared -fPIC"
 DTYPES = torch.float32, torch.bfloat16
 """What the kernels can read and write. They compute in fp32."""
-
-
-def suit(tensor: Tensor) -> bool:
-    """Whether the kernels can work on values of this kind."""
-    return tensor.is_cpu and tensor.dtype != torch.float64 and library() is not None
 
 
 def readable(tensor: Tensor) -> Tensor:

@@ -7,46 +7,42 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from codistill.models.batch import Batch
 from codistill.ops.cpu import kernels
 from codistill.ops.cpu.dropout import heads_mask, keep_factor
+from codistill.ops.reference import Heads
+from codistill.ops.sequences import Sequences
 
 
-def cpu_attend(
+def attend(
     projected: Tensor,
-    batch: Batch,
-    dropout: float,
-    window: int | None,
-    part: tuple[int, int] = (0, 1),
-    freqs_cis: Tensor | None = None,
+    heads: Heads,
+    sequences: Sequences,
     queries: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """As `attend`, from `[tokens, 3, heads, size]` that are not yet turned.
+    """From `[tokens, 3, heads, size]` to `[tokens, heads × size]`.
 
-    `queries` may hold some tokens' indices and their `[rows, heads, size]`. Then `projected`
-    has only keys and values, and the result has only those rows.
+    `queries` may hold some tokens' indices and their `[rows, heads × size]`. Then `projected`
+    has only keys and values, and the result has only those rows. A part of a model's heads gets
+    the dropout masks that it would get among all of them.
     """
-    heads, size = projected.shape[2:]
     tokens, query = queries or (None, None)
     mask = None
-    if dropout:
-        shapes = (torch.Size((count, heads, length, length)) for count, length in batch.runs)
-        masks = [heads_mask(shape, dropout, *part).flatten() for shape in shapes]
+    if heads.dropout:
+        shapes = (torch.Size((count, heads.number, n, n)) for count, n in sequences.runs)
+        masks = [heads_mask(shape, heads.dropout, *heads.part).flatten() for shape in shapes]
         mask = masks[0] if len(masks) == 1 else torch.cat(masks)
     settings = {
-        "sequences": batch.sequences,
-        "max_length": batch.max_length,
-        "heads": heads,
-        "size": size,
-        "window": batch.max_length if window is None else window,
-        "keep_factor": keep_factor(dropout),
+        "sequences": len(sequences.cu_seqlens) - 1,
+        "max_length": sequences.max_length,
+        "heads": heads.number,
+        "size": projected.shape[3],
+        "window": sequences.max_length if heads.window is None else heads.window,
+        "keep_factor": keep_factor(heads.dropout),
         "query_count": len(projected if query is None else query),
     }
     projected = kernels.readable(projected)
     query = None if query is None else query.to(projected.dtype)
-    if freqs_cis is not None:  # The first sequence is the longest, so it has every position.
-        freqs_cis = freqs_cis[: batch.max_length, 0, 0].mT.float().contiguous()
-    inputs = projected, query, tokens, batch.cu_seqlens, freqs_cis, mask
+    inputs = projected, query, tokens, sequences.cu_seqlens, heads.rotations, mask
     return _Attention.apply(settings, *inputs)
 
 

@@ -1,0 +1,15 @@
+"""torch's modules, run by our kernels."""
+
+from torch import Tensor, nn
+
+from codistill.ops import ops_for
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return ops_for(x).linear(x, self)
+
+
+class Dropout(nn.Dropout):
+    def forward(self, x: Tensor) -> Tensor:
+        return ops_for(x).dropout(x, self.p * self.training)

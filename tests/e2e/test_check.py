@@ -1,0 +1,27 @@
+"""`codistill check`, on whichever devices the machine has."""
+
+import pytest
+from harness import Ranks
+
+from codistill.cli import main
+from codistill.distributed.teams import accelerator
+from codistill.ops import best_ops, checks
+
+
+def check(rank, broken):
+    if rank == broken:
+        kind = type(best_ops(accelerator()))
+        kind.descend = lambda self, weights, *_: None
+    main(["check"])
+
+
+@pytest.mark.parametrize(("ranks", "broken"), [(2, 1), (1, None), (2, None)])
+@pytest.mark.first_case
+def test_it_passes_only_if_every_rank_is_right(ranks, broken):
+    job = Ranks(ranks, check, broken)
+    assert job.wait(patience=400) == [int(broken is not None)] * ranks, job.output
+    lines = job.outputs[0].splitlines()
+    assert all(any(name in line for line in lines) for name in (*checks.CASES, "tokens/s"))
+    assert any(line.startswith("ok     collectives") for line in lines) == (ranks > 1)
+    failed = [line.split()[1:4] for line in lines if line.startswith("FAILED")]
+    assert failed == ([] if broken is None else [["Muon", "rank", "1:"]])
