@@ -127,7 +127,7 @@ def limit(setting: Setting, device: torch.device) -> Step:
 
 CONTESTANTS: dict[str, Callable[[Setting, torch.device], Step]] = {
     "ours": ours,
-    "muon": partial(ours, optimizer="muon"),
+    "replayed": partial(ours, compile=True),
     "stock": partial(theirs, tuned=False),
     "strongest": partial(theirs, tuned=True),
     "flash": partial(theirs, tuned=True, attention="flash_attention_2"),

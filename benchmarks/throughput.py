@@ -40,7 +40,7 @@ GPU_WORKS = {
     "modern-mini": Work("modern-mini", batch_size=256, length=128, padding=0, vocab_size=8192),
     "modern-base": Work("modern-base", batch_size=64, length=512, padding=0, vocab_size=8192),
 }
-OURS = ("ours", "muon")
+OURS = ("ours", "replayed")
 WARM_UP = 3
 
 
@@ -124,7 +124,7 @@ def main() -> None:
     add("--steps", type=int, default=21 if on_gpu else 7, help="timed steps for each contestant")
     add("--warm_up", type=int, default=WARM_UP, help="steps before those")
     flash = on_gpu and importlib.util.find_spec("flash_attn") is not None
-    everyone = ["ours", "stock", "strongest", *["flash"] * flash, "limit"]
+    everyone = ["replayed"] * on_gpu + ["ours", "stock", "strongest", *["flash"] * flash, "limit"]
     about = "each one's time is given as a multiple of the first's"
     add("--contestants", nargs="+", choices=CONTESTANTS, default=everyone, help=about)
     options = parser.parse_args()

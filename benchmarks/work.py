@@ -8,8 +8,10 @@ import torch
 from codistill.data.rows import Rows
 from codistill.models.base import Bert
 from codistill.models.config import BertConfig, read_config
+from codistill.ops import choose_ops
 from codistill.ops.cuda.ops import why_not_triton
 from codistill.options.presets import find_preset
+from codistill.spec.execution import Execution
 from codistill.training.trial import Trial, random_rows
 
 RATE = 1e-4
@@ -32,7 +34,8 @@ class Work(NamedTuple):
 
 
 def trial_of(model: Bert, precision: str, device: torch.device, **flags: Any) -> Trial:
-    """With AdamW, as the baselines have it."""
-    return Trial(
-        model, device, precision, not why_not_triton(device), **{"optimizer": "adam"} | flags
-    )
+    """With AdamW, as the baselines have it. A GPU runs as by default, or as with `compile`."""
+    asked = bool(flags.get("compile"))
+    execution = Execution() if why_not_triton(device) else Execution(True, asked, asked)
+    choose_ops(device, execution.ops(device))
+    return Trial(model, device, precision, execution.replayed, **{"optimizer": "adam"} | flags)

@@ -29,7 +29,7 @@ class RemovedConfig:
         "the built-in --optimizer lamb and adam do the same maths", False, removed=True
     )
     fixed_shapes: bool = free(
-        "on a GPU, every batch is padded to one of a few shapes", False, removed=True
+        "--compile pads every batch to one of a few shapes", False, removed=True
     )
     peer_precision: str | None = free("peers compute at --precision", None, removed=True)
 

@@ -43,8 +43,8 @@ class RuntimeConfig:
 
     checkpoint_activations: bool = free("recompute each layer in the backward pass", False)
     compile: bool | None = free(
-        "on a GPU, compile the kernels and replay each step as CUDA graphs "
-        "(default: wherever that works and pays)",
+        "on a GPU, use fused kernels and replay each step as CUDA graphs "
+        "(default: only compile the layers)",
         None,
     )
     tf32: bool = free("let a GPU use TF32 for fp32 products", False)

@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,10 +24,11 @@ from codistill.errors import InputError
 from codistill.metrics.peaks import peak_flops
 from codistill.models.build import build_model
 from codistill.models.config import BertConfig, read_config
-from codistill.ops import best_ops, checks
+from codistill.ops import best_ops, checks, choose_ops
 from codistill.ops.cuda.ops import why_not_triton
 from codistill.optim.precision import DTYPES, choose_precision
 from codistill.options.presets import find_preset
+from codistill.spec.execution import Execution
 from codistill.training.trial import STEP_TOLERANCE, Trial, random_rows, step_error
 
 _TIMEOUT = timedelta(minutes=5)
@@ -35,6 +38,12 @@ _BASE_SIZE_BYTES = 30 << 30  # A GPU with so much memory has room for modern-bas
 
 Outcome = tuple[bool, str]
 """Whether a check passed, and what it measured."""
+
+
+class Work(NamedTuple):
+    preset: str
+    size: int
+    length: int
 
 
 def check(num_ranks: int | None) -> None:
@@ -56,7 +65,7 @@ def check(num_ranks: int | None) -> None:
         failures += bool(failed)
         # Where the ranks' texts differ, as their speeds do, the first's stands for all.
         text = f"rank {failed[0]}: {outcomes[failed[0]][1]}" if failed else outcomes[0][1]
-        say(f"{'FAILED' if failed else 'ok':7}{name:32}{text}")
+        say(f"{'FAILED' if failed else 'ok':7}{name:36}{text}")
     say(f"{failures} check(s) failed" if failures else "Every check passed.")
     barrier()
     dist.destroy_process_group()
@@ -65,29 +74,35 @@ def check(num_ranks: int | None) -> None:
 
 
 def _describe(device: torch.device) -> str:
-    kernels = type(best_ops(device)).__name__
     if device.type != "cuda":
+        kernels = type(best_ops(device)).__name__
         return f"{device.type}, {torch.get_num_threads()} thread(s) each, with {kernels}"
     slow = f". Steps run eagerly, since {reason}" if (reason := why_not_triton(device)) else ""
-    return f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}, with {kernels}{slow}"
+    return f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}{slow}"
 
 
 def _checks(device: torch.device) -> Iterator[tuple[str, Callable[[], Outcome]]]:
-    precision = choose_precision("auto", device, 256)
+    """Every rank gets the same list, so it suits the least able of them."""
+    precision, ways = choose_precision("auto", device, 256), {"": Execution()}
+    if not any(gather(why_not_triton(device))):
+        ways = {", by default": Execution(True), ", --compile": Execution(True, True, True)}
+    *_, fastest = ways.values()
     for case in checks.CASES:
-        yield case, partial(_check_kernel, case, device, DTYPES[precision])
-    for family, preset in ("classic", "mini"), ("modern", "modern-mini"):
-        yield f"steps of a {family} model", partial(_check_step, preset, device, precision)
+        yield case, partial(_check_kernel, case, fastest, device, DTYPES[precision])
+    yield "a classic model's steps", partial(_check_step, "mini", fastest, device, precision)
+    for way, execution in ways.items():
+        yield (
+            f"a modern model's steps{way}",
+            partial(_check_step, "modern-mini", execution, device, precision),
+        )
     if dist.get_world_size() > 1:
         yield "collectives", partial(_check_collectives, device)
-    works = [("modern-mini", 8 if device.type == "cpu" else 256, 128)]
-    if device.type == "cuda" and torch.cuda.mem_get_info(device)[1] > _BASE_SIZE_BYTES:
-        works.append(("modern-base", 64, 512))
-    for preset, size, length in works if len(set(gather(len(works)))) == 1 else works[:1]:
-        yield (
-            f"{preset}, {size} × {length}",
-            partial(_time, preset, size, length, device, precision),
-        )
+    works = [Work("modern-mini", 8 if device.type == "cpu" else 256, 128)]
+    if all(gather(device.type == "cuda" and torch.cuda.mem_get_info()[1] > _BASE_SIZE_BYTES)):
+        works.append(Work("modern-base", 64, 512))
+    for work, (way, execution) in product(works, ways.items()):
+        name = f"{work.preset}, {work.size} × {work.length}{way}"
+        yield name, partial(_time, work, execution, device, precision)
 
 
 def _outcome(run: Callable[[], Outcome]) -> Outcome:
@@ -97,8 +112,13 @@ def _outcome(run: Callable[[], Outcome]) -> Outcome:
         return False, f"{type(error).__name__}: {error}"
 
 
-def _check_kernel(case: str, device: torch.device, dtype: torch.dtype) -> Outcome:
-    error, limit = checks.error_of(case, best_ops(device), device, dtype), checks.TOLERANCES[dtype]
+def _check_kernel(
+    case: str, execution: Execution, device: torch.device, dtype: torch.dtype
+) -> Outcome:
+    error, limit = (
+        checks.error_of(case, execution.ops(device), device, dtype),
+        checks.TOLERANCES[dtype],
+    )
     return error <= limit, f"error {error:.1e}, of {limit:.0e} allowed"
 
 
@@ -106,11 +126,12 @@ def _model(preset: str) -> BertConfig:
     return read_config(find_preset(Path(preset), ".json", "model"), _VOCAB_SIZE)
 
 
-def _check_step(preset: str, device: torch.device, precision: str) -> Outcome:
-    replays = not why_not_triton(device)
-    error = step_error(_model(preset), device, precision, replays)
-    how = f"{'replayed' if replays else 'eager'} in {precision}"
-    return error <= STEP_TOLERANCE, f"error {error:.1e}, of {STEP_TOLERANCE:.0e} allowed, {how}"
+def _check_step(preset: str, execution: Execution, device: torch.device, precision: str) -> Outcome:
+    error = step_error(_model(preset), device, precision, execution)
+    return (
+        error <= STEP_TOLERANCE,
+        f"error {error:.1e}, of {STEP_TOLERANCE:.0e} allowed, in {precision}",
+    )
 
 
 def _check_collectives(device: torch.device) -> Outcome:
@@ -128,9 +149,10 @@ def _check_collectives(device: torch.device) -> Outcome:
     return right, f"{dist.get_backend_config(world)}, all-reduce at {speed / 1e9:.3g} GB/s a rank"
 
 
-def _time(preset: str, size: int, length: int, device: torch.device, precision: str) -> Outcome:
-    trial = Trial(build_model(_model(preset)), device, precision, not why_not_triton(device))
-    batch = trial.batch(random_rows(0, size, length, _VOCAB_SIZE))
+def _time(work: Work, execution: Execution, device: torch.device, precision: str) -> Outcome:
+    choose_ops(device, execution.ops(device))
+    trial = Trial(build_model(_model(work.preset)), device, precision, execution.replayed)
+    batch = trial.batch(random_rows(0, work.size, work.length, _VOCAB_SIZE))
 
     def seconds(steps: int) -> float:
         start = time.perf_counter()
@@ -139,7 +161,7 @@ def _time(preset: str, size: int, length: int, device: torch.device, precision: 
         return time.perf_counter() - start
 
     warm_up, step = seconds(2), seconds(_STEPS) / _STEPS
-    text = f"{size * length / step:,.0f} tokens/s a rank"
+    text = f"{work.size * work.length / step:,.0f} tokens/s a rank"
     if peak := peak_flops(device, precision):
         text += f", MFU {batch.flops / step / peak:.1%}"
     return True, f"{text}, after {warm_up:.1f} s of warm-up"

@@ -157,7 +157,7 @@ def _with_checked_step(spec: RunSpec, device: torch.device) -> RunSpec:
         return spec
     for model in (each for each in dict.fromkeys(spec.models.configs) if each.unpadded):
         try:
-            error = step_error(model, device, spec.precision, spec.execution.replayed)
+            error = step_error(model, device, spec.precision, spec.execution)
             fault = f"was off by {error:.0%}" if error > STEP_TOLERANCE else None
         except Exception as failure:  # Triton's errors have no class in common.
             fault = f"failed with {failure!r:.200}"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from codistill.ops.cpu import kernels
 from codistill.ops.cpu.ops import CpuOps, FusedCpuOps
-from codistill.ops.cuda.ops import CudaOps, why_not_triton
+from codistill.ops.cuda.ops import CudaOps
 from codistill.ops.reference import Ops
 
 _REFERENCE = Ops()
@@ -28,13 +28,10 @@ def choose_ops(device: torch.device, ops: Ops) -> None:
 
 
 @cache
-def best_ops(device: torch.device, compiled: bool = True) -> Ops:
+def best_ops(device: torch.device) -> Ops:
+    """Of those that a short command can afford. A training job may choose others for a GPU."""
     if device.type == "cpu":
-        return FusedCpuOps() if compiled and kernels.library() else CpuOps()
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
-        return _REFERENCE
-    if not compiled or why_not_triton(device):
+        return FusedCpuOps() if kernels.library() else CpuOps()
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
         return CudaOps()
-    from codistill.ops.cuda.triton_ops import TritonOps  # Only torch's builds for GPUs have Triton.
-
-    return TritonOps()
+    return _REFERENCE

@@ -180,13 +180,18 @@ def rotary_table(length: int, size: int, theta: float, device: torch.device) -> 
 
 
 def rotated(qkv: Tensor, heads: Heads, sequences: Sequences) -> tuple[Tensor, ...]:
-    """The queries, keys and values. Channels that are half a head apart turn together."""
+    """The queries, keys and values."""
     if heads.rotations is None:
         return qkv.unbind(1)
-    cos, sin = heads.rotations.index_select(0, sequences.positions)[:, :, None, None].unbind(1)
+    return turned(qkv, heads.rotations.index_select(0, sequences.positions)).unbind(1)
+
+
+def turned(qkv: Tensor, rotations: Tensor) -> Tensor:
+    """By each token's row of the table. Channels that are half a head apart turn together."""
+    cos, sin = rotations[:, :, None, None].unbind(1)
     x, y = qkv[:, :2].chunk(2, -1)
-    turned = torch.cat((x * cos - y * sin, y * cos + x * sin), -1).to(qkv.dtype)
-    return *turned.unbind(1), qkv[:, 2]
+    pairs = torch.cat((x * cos - y * sin, y * cos + x * sin), -1)
+    return torch.cat((pairs.to(qkv.dtype), qkv[:, 2:]), 1)
 
 
 def floored(logits: Tensor) -> Tensor:

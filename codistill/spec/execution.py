@@ -1,6 +1,7 @@
 """Whether a job's kernels are compiled and its steps replayed, and if not, why not."""
 
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 import torch
@@ -17,11 +18,17 @@ _FEWEST_STEPS = 50
 
 class Execution(NamedTuple):
     compiled: bool = False
+    fused: bool = False
+    """Whether by our own Triton kernels, and not by `torch.compile`."""
     replayed: bool = False
     """Whether batches are padded to a few shapes, and steps are replayed as CUDA graphs."""
 
     def ops(self, device: torch.device) -> Ops:
-        return best_ops(device, compiled=self.compiled or device.type == "cpu")
+        if not self.compiled:
+            return best_ops(device)
+        # Only torch's builds for GPUs have Triton, and the compiler takes seconds to import.
+        name = "triton_ops:TritonOps" if self.fused else "inductor_ops:InductorOps"
+        return resolve_name(f"codistill.ops.cuda.{name}")()
 
 
 def choose_execution(
@@ -39,10 +46,12 @@ def choose_execution(
     if config.schedule.max_steps < _FEWEST_STEPS and not asked:
         notes.append("the step runs eagerly, since so few would not repay compiling")
         return Execution()
+    if not asked:  # The compiler picks kernels by timing them, so it cannot be deterministic.
+        return Execution(compiled=not config.runtime.deterministic)
     if not all(model.unpadded for model in models):
         reason = "transformers runs one of the models"
     elif parallel.fsdp or parallel.tensor_parallel_size > 1:
         reason = "a sharded model communicates in every layer"
     if reason:
         notes.append(f"the step is not replayed as a CUDA graph, since {reason}")
-    return Execution(compiled=True, replayed=not reason)
+    return Execution(compiled=True, fused=True, replayed=not reason)

@@ -18,10 +18,11 @@ from codistill.models.batch import Batch
 from codistill.models.build import build_model
 from codistill.models.config import BertConfig
 from codistill.models.flops import training_flops
-from codistill.ops import choose_ops, ops_for
+from codistill.ops import choose_ops
 from codistill.ops.reference import Ops
 from codistill.options.fields import build
 from codistill.parallel.replica import ParallelDims
+from codistill.spec.execution import Execution
 from codistill.spec.models import TeamModels
 from codistill.training.builders import build_train_module
 from codistill.training.dataloader import Shapes
@@ -57,15 +58,18 @@ class Trial:
         return StepBatch([batch.to(self.dims.device)], (), flops)
 
 
-def step_error(config: BertConfig, device: torch.device, precision: str, replays: bool) -> float:
-    """How far three steps with the chosen kernels are from the reference's, run eagerly in fp32.
+def step_error(
+    config: BertConfig, device: torch.device, precision: str, execution: Execution
+) -> float:
+    """How far three steps of this `execution` are from the reference's, run eagerly in fp32.
 
     That is the largest relative error in a loss, or in a matrix's mean gradient. The model has two
     layers and no dropout, so this also compiles the kernels that peers and evaluations will need.
+    It leaves those kernels chosen.
     """
     rates = {each.name: 0.0 for each in dataclasses.fields(config) if "dropout" in each.name}
     config = dataclasses.replace(config, num_hidden_layers=2, **rates)  # type: ignore[arg-type]
-    length, chosen = min(96, config.max_length), ops_for(torch.empty(0, device=device))
+    length = min(96, config.max_length)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         model = build_model(config)
@@ -73,16 +77,14 @@ def step_error(config: BertConfig, device: torch.device, precision: str, replays
     def results(ops: Ops, precision: str, replays: bool) -> list[Tensor]:
         choose_ops(device, ops)
         trial = Trial(copy.deepcopy(model), device, precision, replays, loss_scale=128.0)
-        rows = (random_rows(seed, 4, length, config.vocab_size, 0.2) for seed in range(3))
-        losses = [trial.module.step(trial.batch(each), 1e-5).losses for each in rows]
+        batches = [trial.batch(random_rows(n, 4, length, config.vocab_size, 0.2)) for n in range(3)]
+        losses = [trial.module.step(batch, 1e-5).losses for batch in batches]
+        trial.module.loss_on(batches[0].micro_batches[0])
         state = trial.module.optimizer.state_dict()
         return losses + [state[k] for k in state if state[k].ndim > 1 and "exp_avg_sq" not in k]
 
-    try:
-        right = results(Ops(), "fp32", False)
-    finally:
-        choose_ops(device, chosen)
-    pairs = zip(results(chosen, precision, replays), right, strict=True)
+    right = results(Ops(), "fp32", False)
+    pairs = zip(results(execution.ops(device), precision, execution.replayed), right, strict=True)
     errors = torch.stack([((a - b).norm() / b.norm()).float() for a, b in pairs])
     return float(errors.nan_to_num(torch.inf).max())
 

@@ -75,14 +75,15 @@ def test_the_host_never_waits_inside_a_step(train, run, ranks, options):
     assert rows(run)[-1]["mlm_loss"] < rows(run)[0]["mlm_loss"]
 
 
-def test_a_captured_graph_follows_the_plain_run(train, run, tmp_path, assets):
+@pytest.mark.parametrize("asked", [None, True])
+def test_a_compiled_run_follows_the_eager_one(train, run, tmp_path, assets, asked):
     how = {"tokenizer": assets / "phase1", "shard_format": "tokens", "max_seq_length": 32}
     data = prepare(assets / "text.txt", output_dir=tmp_path / "data", **how)
     options = {"input_file": data, "config_file": assets / "modern.json"}
-    options |= {"precision": "bf16", "max_steps": 20}
-    train(output_dir=tmp_path / "plain", **options).succeeds()
-    job = train(compile=True, **options).succeeds(patience=400)
-    assert "compiled and replayed" in job.output
+    options |= {"precision": "bf16", "max_steps": 50}
+    train(output_dir=tmp_path / "plain", no_compile=True, **options).succeeds()
+    job = train(compile=asked, **options).succeeds(patience=400)
+    assert ", compiled" in job.output and ("replayed" in job.output) == bool(asked)
     ours, plain = ([row["loss"] for row in rows(each)] for each in (run, tmp_path / "plain"))
     assert ours == pytest.approx(plain, rel=0.02)
 

@@ -47,7 +47,8 @@ def runs(pytestconfig, tmp_path_factory):
             )
         return job.succeeds(patience=300).outputs[0]
 
-    outputs = [run("resumed", steps_this_run=33), run("resumed"), run("whole")]
+    outputs = [run("resumed", compile=True, steps_this_run=33)]
+    outputs += [run(name, compile=True) for name in ("resumed", "whole")]
     run("eager", no_compile=True)
     return folder, outputs
 

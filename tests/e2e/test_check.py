@@ -1,17 +1,16 @@
 """`codistill check`, on whichever devices the machine has."""
 
 import pytest
+import torch
 from harness import Ranks
 
 from codistill.cli import main
-from codistill.distributed.teams import accelerator
-from codistill.ops import best_ops, checks
+from codistill.ops import checks
 
 
 def check(rank, broken):
     if rank == broken:
-        kind = type(best_ops(accelerator()))
-        kind.descend = lambda self, weights, *_: None
+        checks.CASES["Muon"] = lambda ops, new: [torch.rand(3)]
     main(["check"])
 
 

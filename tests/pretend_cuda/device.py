@@ -93,11 +93,6 @@ def patch_distributed():
     dist.Logger.set_runtime_stats_and_log = returning(None)  # DDP's timer needs CUDA's events.
 
 
-def addmm_in_fp32(total, left, right, out_dtype, *, beta=1, alpha=1, out):
-    assert left.dtype == right.dtype and total.dtype == out_dtype == torch.float32
-    return torch.addmm(total, left.float(), right.float(), beta=beta, alpha=alpha, out=out)
-
-
 patch_runtime()
 patch_storage()
 patch_distributed()
@@ -106,4 +101,3 @@ shim.set_sync_listener(syncs.listener)
 kernels = torch.library.Library("aten", "IMPL")
 kernels.impl("_flash_attention_forward", flash.forward, "CPU")
 kernels.impl("_flash_attention_backward", flash.backward, "CPU")
-kernels.impl("addmm.dtype_out", addmm_in_fp32, "CPU")

@@ -13,7 +13,7 @@ from codistill.distributed.teams import split
 from codistill.models.batch import Batch
 from codistill.models.build import build_blank_model
 from codistill.models.families import ClassicConfig
-from codistill.ops import ops_for
+from codistill.ops import best_ops, ops_for
 from codistill.ops.reference import Heads
 from codistill.ops.replay import _Recording
 from codistill.parallel import gradients
@@ -42,8 +42,10 @@ def watch_steps(rank, share_gpu=False, bug=None):
     if bug:
         bug()
     gradients.BUCKET_ELEMENTS = 1
-    execution.why_not_triton = lambda device: (
-        None
+    # A job that asks is replayed, with torch's kernels and our stand-ins.
+    execution.why_not_triton = lambda device: None
+    execution.Execution.ops = lambda self, device: best_ops(
+        device
     )  # A job that asks is replayed, with our stand-ins.
     Trainer._step = syncs.recording()(Trainer._step)
 

@@ -3,18 +3,26 @@
 Without a GPU, Triton's kernels run in its interpreter, if it is installed and TRITON_INTERPRET=1.
 """
 
+import dataclasses
+import importlib
 import os
-from importlib import import_module
+from functools import partial
 
 import pytest
 import torch
+from conftest import CONFIGS
 from samples import padded_rows
 
 from codistill.models.batch import Batch
+from codistill.models.build import build_model
+from codistill.models.config import parse_config
 from codistill.ops import best_ops, checks
 from codistill.ops.cpu.ops import CpuOps, FusedCpuOps
+from codistill.ops.cuda import inductor_ops
 from codistill.ops.cuda.ops import CudaOps
 from codistill.ops.reference import Heads, Ops
+from codistill.spec.execution import Execution
+from codistill.training.trial import STEP_TOLERANCE, Trial, random_rows, step_error
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 HAS_GPU, INTERPRETED = torch.cuda.is_available(), os.environ.get("TRITON_INTERPRET") == "1"
@@ -23,8 +31,8 @@ HAS_GPU, INTERPRETED = torch.cuda.is_available(), os.environ.get("TRITON_INTERPR
 def kernels(name, dtype):
     """The kernels of that name, and their device."""
     if name == "triton" and (HAS_GPU or (INTERPRETED and dtype == torch.float32)):
-        ops = import_module("codistill.ops.cuda.triton_ops").TritonOps()
-        return ops, GPU if HAS_GPU else CPU
+        found = importlib.import_module("codistill.ops.cuda.triton_ops").TritonOps()
+        return found, GPU if HAS_GPU else CPU
     if name in ("triton", "cuda"):
         return (CudaOps(), GPU) if HAS_GPU else pytest.skip("needs a GPU")
     if name == "fused" and not isinstance(best_ops(CPU), FusedCpuOps):
@@ -40,6 +48,39 @@ NAMES = ["reference", "cpu", "fused", "cuda", "triton"]
 @pytest.mark.parametrize("case", checks.CASES)
 def test_a_kernel_agrees_with_the_reference(case, name, dtype):
     assert checks.error_of(case, *kernels(name, dtype), dtype) <= checks.TOLERANCES[dtype]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["attention, rotary in a window", "residual and norm", "GeGLU"])
+def test_the_compilers_kernels_agree_with_the_reference(case):
+    device, dtype = (GPU, torch.bfloat16) if HAS_GPU else (CPU, torch.float32)
+    assert (
+        checks.error_of(case, inductor_ops.InductorOps(), device, dtype) <= checks.TOLERANCES[dtype]
+    )
+
+
+@pytest.mark.first_case
+@pytest.mark.parametrize("kind", ["modern", "classic"])
+def test_no_later_batch_or_peer_is_compiled_for(kind, monkeypatch):
+    """The trial at the start of a job and its first step compile all that it will need."""
+    graphs = []
+    backend = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", backend)
+    monkeypatch.setattr("codistill.ops._chosen", {})
+    importlib.reload(inductor_ops)
+    config = parse_config(CONFIGS[kind] | {"vocab_size": 101}, "test")
+    assert step_error(config, CPU, "bf16", Execution(compiled=True)) < STEP_TOLERANCE
+    config = dataclasses.replace(config, num_hidden_layers=5)
+    trial, peer = Trial(build_model(config), CPU, "bf16"), build_model(config).requires_grad_(False)
+    trial.module.step(trial.batch(random_rows(0, 4, 40, 101)), 0.01)
+    assert 0 < (compiled := len(graphs)) <= 6
+    for size, length in (3, 21), (8, 16), (1, 9):
+        trial.module.step(batch := trial.batch(random_rows(0, size, length, 101, 0.1)), 0.01)
+        with torch.no_grad(), torch.autocast("cpu"):
+            peer.eval()(batch.micro_batches[0])
+    assert len(graphs) == compiled
+    torch.compiler.reset()
+    importlib.reload(inductor_ops)
 
 
 def test_a_wrong_kernel_is_noticed():

@@ -17,13 +17,9 @@ from codistill.ops.sequences import Sequences
 
 def why_not_triton(device: torch.device) -> str | None:
     """Triton itself would find out only in the first step, and say so at great length."""
-    if (
-        torch.version.hip
-        or device.type != "cuda"
-        or torch.cuda.get_device_capability(device)[0] < 8
-    ):
-        return "the kernels need an NVIDIA GPU as new as the A100"
-    if not torch.version.cuda or not importlib.util.find_spec("triton"):
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return "compiling needs a GPU as new as the A100"
+    if not (torch.version.cuda or torch.version.hip) or not importlib.util.find_spec("triton"):
         return "Triton is not installed"
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         return "Triton needs a C compiler (gcc, clang, or one that $CC names)"
@@ -39,10 +35,7 @@ class CudaOps(Ops):
             return super().linear(x, *modules)
         weights: list[Any] = [each.weight for each in modules]
         biases: list[Any] = [each.bias for each in modules if each.bias is not None]
-        return _Linear.apply(x.to(weights[0].lowered.dtype), weights[0], weights, biases)
-
-    def weight_gradient(self, total: Tensor, upstream: Tensor, x: Tensor, add: bool) -> None:
-        _add_product(total, upstream[:, : len(total)].T, x, int(add))
+        return _Linear.apply(x.to(weights[0].lowered.dtype), weights[0], weights, biases, self)
 
     def add_rows(self, table: Tensor, indices: Tensor, rows: Tensor) -> None:
         """`index_add_` sums in no fixed order, so a resumed run would differ in its rounding."""
@@ -70,23 +63,23 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, first: Tensor, weights: list[Any], biases: list[Any]
+        ctx: Any, x: Tensor, first: Tensor, weights: list[Any], biases: list[Any], ops: Ops
     ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight = _joined([each.lowered for each in weights])
-        ctx.weights, ctx.biases = weights, biases
+        ctx.weights, ctx.biases, ctx.ops = weights, biases, ops
         if not biases:
             return x @ ctx.weight.T
         return torch.addmm(_joined([each.lowered for each in biases]), x, ctx.weight.T)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        _add_product(_joined([each.grad for each in ctx.weights]), upstream.T, x)
+        ctx.ops.weight_gradient(_joined([each.grad for each in ctx.weights]), upstream, x, add=True)
         if ctx.biases:
             total = _joined([each.grad for each in ctx.biases])
             total += upstream.sum(0, dtype=total.dtype)
-        return upstream @ ctx.weight, None, None, None
+        return upstream @ ctx.weight, None, None, None, None
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -94,10 +87,3 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     first, last = parts[0], parts[-1]
     assert last.storage_offset() - first.storage_offset() == (len(parts) - 1) * first.numel()
     return first.as_strided((len(parts) * len(first), *first.shape[1:]), first.stride())
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right, beta=beta)
-    else:
-        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)

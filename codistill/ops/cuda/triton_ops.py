@@ -1,5 +1,7 @@
 """The kernels for GPUs that Triton compiles, once for all layers and for any number of tokens."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -17,6 +19,11 @@ from codistill.ops.sequences import Sequences
 
 class TritonOps(CudaOps):
     loss_chunks = 8
+
+    def weight_gradient(self, total: Tensor, upstream: Tensor, x: Tensor, add: bool) -> None:
+        """cuBLAS adds to the fp32 total as it goes."""
+        finer: Any = {} if total.dtype == x.dtype else {"out_dtype": total.dtype}
+        torch.addmm(total, upstream[:, : len(total)].T, x, beta=int(add), out=total, **finer)
 
     def add_norm(
         self, x: Tensor, update: Tensor | None, norm: nn.LayerNorm, dropout: float = 0.0
