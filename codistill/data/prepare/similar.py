@@ -19,9 +19,12 @@ _FEWEST_IN_PASSAGE, _FEWEST_IN_LINE = 4, 8
 _FILTER_BITS = 23
 
 _PUNCTUATION = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
-_WIDE_PUNCTUATION = re.compile("[\u00a0\u00ab\u00bb\u2000-\u206f\u3000-\u3003]")
+_WIDE_PUNCTUATION = re.compile(rb"\xe2[\x80\x81].")  # Curly quotes, dashes and thin spaces.
+_NO_BREAK_SPACE = "\u00a0".encode()
 # In Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese, each character counts as a word.
 _UNSPACED_RUN = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]+")
+_UNSPACED_LEADS = b"\xe0\xe1\xe3\xe4\xe5\xe6\xe7\xe8\xe9"
+"""Their first bytes in UTF-8, which are far quicker to look for."""
 
 
 def shingles(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -46,11 +49,12 @@ def mixed(hashes: np.ndarray) -> np.ndarray:
 
 def _words(text: str) -> list[bytes]:
     """A text with too few for a shingle is padded."""
-    plain = text.lower()
-    if not plain.isascii():
-        plain = _WIDE_PUNCTUATION.sub(" ", plain)
-        plain = _UNSPACED_RUN.sub(lambda run: f" {' '.join(run[0])} ", plain)
-    words = plain.encode().translate(_PUNCTUATION).split() or [text.encode()]
+    plain = text.lower().encode()
+    if not text.isascii():
+        if any(lead in plain for lead in _UNSPACED_LEADS):
+            plain = _UNSPACED_RUN.sub(lambda run: f" {' '.join(run[0])} ", text.lower()).encode()
+        plain = _WIDE_PUNCTUATION.sub(b" ", plain).replace(_NO_BREAK_SPACE, b" ")
+    words = plain.translate(_PUNCTUATION).split() or [text.encode()]
     return words if len(words) >= _WORDS else words + [b""] * (_WORDS - len(words))
 
 

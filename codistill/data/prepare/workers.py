@@ -35,6 +35,13 @@ class Progress(tqdm):
             how["bar_format"] = "{desc}: {percentage:.0f}% after {elapsed}, {remaining} left"
         super().__init__(desc=doing, total=size, disable=size < _QUIET_BYTES, **how)
 
+    def close(self) -> None:
+        if not self._logs:
+            super().close()
+        elif not self.disable:  # tqdm's own would leave a blank line.
+            self.display()
+            self.disable = True
+
     def advance(self, size: float) -> None:
         """The total is a guess, which may prove too small."""
         self.update(min(size, self._size - self.n))
