@@ -2,9 +2,11 @@
 
     python benchmarks/prepare.py race TEXT WORK --megabytes 30
     python benchmarks/prepare.py grow TEXT WORK --megabytes 500 5000
+    python benchmarks/prepare.py leak TEXT WORK --megabytes 10
 
 The corpus is JSON Lines. `race` takes TEXT's own text, once. `grow` needs more than there is, so
 it makes documents of stretches of eight words from all over TEXT. WORK is removed at the end.
+`leak` plants a near copy of every document, and counts the pairs that lie on both sides.
 `race` needs `pip install datatrove orjson`.
 """
 
@@ -18,7 +20,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from codistill.data.shards.tokens import Header
 from codistill.data.text.documents import find_text_files, read_documents
+from codistill.data.tokenizer.finding import open_vocabulary
 
 DOCUMENT_CHARACTERS = 3000
 
@@ -59,6 +65,26 @@ def endless_documents(text: Path) -> Iterator[str]:
         yield " ".join(rng.choices(stretches, k=DOCUMENT_CHARACTERS // 44))
 
 
+def with_near_copies(documents: Iterator[str]) -> Iterator[str]:
+    """Between 1% and 10% of a copy's words are changed. Both start with the pair's number."""
+    rng = random.Random(0)
+    for number, document in enumerate(documents):
+        words = document.split(" ")
+        for at in rng.sample(range(len(words)), int(len(words) * rng.uniform(0.01, 0.1))):
+            words[at] = rng.choice(words)
+        yield from (f"{number:06} {text}" for text in (document, " ".join(words)))
+
+
+def pairs_in(shards: Iterator[Path], tokenizer: str) -> set[str]:
+    vocabulary, found = open_vocabulary(tokenizer), set()
+    for path in shards:
+        header = Header.read(path)
+        tokens = np.fromfile(path, header.dtype)[-header.tokens :]
+        for at in np.flatnonzero(tokens == header.cls_id):
+            found.add(vocabulary.decode(tokens[at + 1 : at + 8].tolist())[:6])
+    return set(filter(str.isdigit, found))
+
+
 def write_corpus(documents: Iterator[str], folder: Path, megabytes: float) -> float:
     """Return the megabytes of text."""
     folder.mkdir(exist_ok=True)
@@ -94,14 +120,13 @@ print(used.ru_utime + used.ru_stime, used.ru_maxrss)
 
 
 def main() -> None:
-    from codistill.data.tokenizer.finding import open_vocabulary
-
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trial", choices=["race", "grow"])
+    parser.add_argument("trial", choices=["race", "grow", "leak"])
     parser.add_argument("text", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--megabytes", type=float, nargs="+", default=[30])
     parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased")
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--dedup", nargs="+", default=["none"])
     options = parser.parse_args()
     options.work.mkdir()
@@ -111,13 +136,24 @@ def main() -> None:
     ours += [f"--tokenizer={options.tokenizer}", "--shard_format=tokens"]
     races = options.trial == "race"
     for wanted in options.megabytes:
+        if options.trial == "leak":
+            write_corpus(with_near_copies(own_documents(options.text)), text, wanted)
+            subprocess.run([sys.executable, *ours, "--test_fraction=0.2"], check=True)
+            training, test = (
+                pairs_in(output.glob(f"*{split}*.tok"), options.tokenizer)
+                for split in ("training", "test")
+            )
+            print(f"{len(test & training)} of {len(test)} held-out pairs are trained on too")
+            shutil.rmtree(output)
+            continue
         documents = (own_documents if races else endless_documents)(options.text)
         size = write_corpus(documents, text, wanted)
-        for dedup in options.dedup:
-            measure(f"prepare --dedup {dedup}", size, output, *ours, f"--dedup={dedup}")
-        if races:
-            measure("tokenizers", size, output, "-c", LIBRARY, text, definition)
-            measure("datatrove", size, output, "-c", DATATROVE, text, definition, output)
+        for _ in range(options.repeats):
+            for dedup in options.dedup:
+                measure(f"prepare --dedup {dedup}", size, output, *ours, f"--dedup={dedup}")
+            if races:
+                measure("tokenizers", size, output, "-c", LIBRARY, text, definition)
+                measure("datatrove", size, output, "-c", DATATROVE, text, definition, output)
     shutil.rmtree(options.work)
 
 

@@ -71,7 +71,7 @@ def request(url: Location, action: Callable[[Any, str], Result], tries: int = 2)
             if on_disk(system) and isinstance(error, OSError):
                 raise OSError(error.errno, error.strerror or str(error), str(url)) from error
             if (attempt := next(attempts)) == tries:
-                raise OSError(*_cause(error), str(url)) from error
+                raise OSError(*cause(error), str(url)) from error
         if _OPENED.pop(id(system), None):
             system.clear_instance_cache()
         time.sleep(0.1 * 2**attempt)
@@ -82,7 +82,7 @@ def on_disk(system: Any) -> bool:
     return getattr(system, "local_file", False)
 
 
-def _cause(error: Exception) -> tuple[int, str]:
+def cause(error: Exception) -> tuple[int, str]:
     told = error.__cause__ if None in error.args else error  # Ceph's errors have only a code.
     text = getattr(told, "strerror", None) or " ".join(str(told).split()) or type(told).__name__
     text = _USER_OR_QUERY.sub("", text)  # It may quote an endpoint, or a signed request.

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from xopen import xopen
 
 from codistill.errors import InputError, warn_once
-from codistill.storage.clients import request
+from codistill.storage.clients import cause, request
 from codistill.storage.urls import Location
 
 MAX_LINE_CHARACTERS = 1 << 26
@@ -54,8 +54,8 @@ def _blamed(path: Location) -> Iterator[None]:
     except Exception as error:
         if type(error) in _BUGS:
             raise
-        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
-        raise InputError(f"cannot read {path}: {cause}") from error
+        told = getattr(error, "strerror", None) or cause(error)[1]
+        raise InputError(f"cannot read {path}: {told}") from error
 
 
 def can_seek(path: Location) -> bool:

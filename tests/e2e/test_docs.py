@@ -19,7 +19,8 @@ from codistill.cli import COMMANDS, main
 from codistill.options.fields import fields
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
-TUTORIALS = sorted(ROOT.glob("docs/tutorials/*.md"))
+# The first always runs, so it is not the one that needs a server.
+TUTORIALS = sorted(ROOT.glob("docs/tutorials/*.md"), key=lambda p: (p.name == "bucket.md", p))
 FENCE = re.compile(r"^(<!-- not tested: .*\n)?```(\w*)\n((?:.*\n)*?)```$", re.MULTILINE)
 # These go after the page's own flags, and so override them and any recipe.
 TEST_SIZE = {
@@ -31,7 +32,7 @@ OTHER_PROGRAMS_FLAGS = """
     --nproc-per-node --nnodes --node-rank --master-addr --master-port --standalone --max-restarts
     --shutdown-timeout --signals-to-handle --nodes --ntasks --ntasks-per-node --gpus-per-node
     --cpus-per-task --cpus-per-gpu --time --signal --constraint --upgrade-package --basetemp
-    --all --help --help-all --no_NAME --yes --prefix --channel --clear-soft-delete
+    --array --all --help --help-all --no_NAME --yes --prefix --channel --clear-soft-delete
 """.split()  # noqa: SIM905
 
 
@@ -97,8 +98,10 @@ def run_commands(script, folder):
 
 @pytest.mark.parametrize("page", TUTORIALS, ids=name)
 @pytest.mark.first_case
-def test_a_tutorial_runs(page, tmp_path):
+def test_a_tutorial_runs(page, tmp_path, request):
+    bucket = request.getfixturevalue("s3").url() if page.name == "bucket.md" else None
     for kind, text in blocks(page):
+        text = text.replace("s3://my-bucket", bucket) if bucket else text
         if kind == "sh":
             run_commands(text, tmp_path)
         elif kind == "python":
