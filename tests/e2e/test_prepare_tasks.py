@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -291,26 +292,24 @@ def test_a_log_shows_progress_and_the_time_left(corpus, how, tmp_path, capsys, m
 
 @pytest.mark.slow
 def test_ray_gives_the_same_shards(corpus, how, tmp_path, monkeypatch):
-    pytest.importorskip("ray")
-    # With these, Ray keeps to the loopback address and reports to no one.
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    # Ray must keep to the loopback address. It would report even that its reports are off, and
+    # without this file it would ask the clouds' metadata services where it is.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "nowhere")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+    pytest.importorskip("ray")
     address, how["dedup"] = f"127.0.0.1:{(port := free_port())}", "near"
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
-    start += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
-    nodes = []
-    try:
-        for role in (
-            ["--head", f"--port={port}", "--include-dashboard=false"],
-            [f"--address={address}"],
-        ):
-            with (log := tmp_path / f"{len(nodes)}.log").open("w") as file:
-                nodes.append(subprocess.Popen([*start, *role], stdout=file))
-            until(lambda log=log: "runtime started" in log.read_text() or nodes[-1].poll())
-        monkeypatch.chdir(tmp_path)
-        prepare("text", output_dir="out", ray_address=address, **how)
-    finally:
-        for node in reversed(nodes):
-            node.terminate()
-            node.wait()
+    start = [sys.executable, "-um", "ray.scripts.scripts", "start", "--head", "--block"]
+    start += ["--node-ip-address=127.0.0.1", f"--port={port}", "--num-cpus=2"]
+    start += ["--object-store-memory=100000000", "--include-dashboard=false"]
+    monkeypatch.chdir(corpus.parent)
+    with open("ray.log", "w") as log, subprocess.Popen(start, stdout=log, cwd="/") as head:
+        try:
+            until(lambda: "runtime started" in (tmp_path / "ray.log").read_text() or head.poll())
+            prepare("text", output_dir="out", ray_address=address, **how)
+        finally:
+            head.terminate()
     assert shards(tmp_path / "out") == shards(prepare(corpus, output_dir=tmp_path / "one", **how))
