@@ -14,6 +14,7 @@ from codistill.distributed.config import ParallelConfig, RuntimeConfig, ranks_pe
 from codistill.errors import InputError, did_you_mean
 from codistill.eval.config import EvalConfig
 from codistill.metrics.config import MetricsConfig
+from codistill.metrics.peaks import Card, read_gpus
 from codistill.optim.config import OptimizerConfig, PrecisionConfig, ScheduleConfig
 from codistill.options.fields import SEED_LIMITS, Condition, build, fields, free, values
 from codistill.options.layers import DEFAULT, Origin, idle_notice
@@ -35,8 +36,14 @@ class TrainConfig:
     dry_run: bool = free(
         "check the job, print what it would do and cost, and stop", False, common=True
     )
+    gpus: str | None = free(
+        "in a dry run, plan for these GPUs and not for this machine, as in 16xH100",
+        None,
+        common=True,
+        needs=Condition(lambda o: o.dry_run or o.print_config, "with --dry_run or --print_config"),
+    )
     link_mbps: float | None = free(
-        "in a dry run, time a few steps and compare the methods on a link of this speed",
+        "in a dry run, compare the methods on a link of this speed",
         None,
         above=0,
         needs=Condition(lambda o: o.dry_run, "with --dry_run"),
@@ -115,6 +122,10 @@ class TrainConfig:
             start = flat[-1]
         progress = max(0, phase_step - start) / max(1, self.schedule.max_steps - start)
         return self.data.extra_masking_at(progress)
+
+    @property
+    def card(self) -> Card | None:
+        return None if self.gpus is None else read_gpus(self.gpus)[1]
 
     @property
     def starts_trained(self) -> bool:

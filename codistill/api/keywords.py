@@ -43,6 +43,7 @@ class TrainFlags(TypedDict, total=False):
     seed: int | None
     print_config: bool | None
     dry_run: bool | None
+    gpus: Text | None
     link_mbps: float | None
     text: Paths | None
     input_file: Text | None

@@ -16,6 +16,7 @@ from codistill.config import STORED, TRAINED, TrainConfig
 from codistill.data.config import DataConfig, StorageConfig
 from codistill.distributed.environment import launched
 from codistill.errors import InputError
+from codistill.metrics.peaks import read_gpus
 from codistill.options import presets
 from codistill.options.fields import build, fields
 from codistill.options.flags import check_required, given_values, read_flags
@@ -224,6 +225,10 @@ def _fit_fragments(settings: Settings) -> None:
 
 
 def _with_ranks(config: TrainConfig) -> TrainConfig:
+    if config.gpus is not None and (count := read_gpus(config.gpus)[0]):
+        if config.origin("num_ranks") == COMMAND_LINE and config.parallel.num_ranks != count:
+            raise InputError(f"--gpus {config.gpus} makes {count} ranks, so leave --num_ranks out")
+        return config.choosing("--gpus", num_ranks=count)
     if me := launched():
         return config.implying("the launcher", num_ranks=me.world_size)
     return config.implying("the fewest that will do", num_ranks=config.fewest_ranks)

@@ -98,7 +98,10 @@ class DataConfig:
         "the sequences in one update of one team", 32, least=1, most=1 << 20, common=True
     )
     gradient_accumulation_steps: int = free(
-        "the micro-batches in one update", 1, least=1, most=1 << 20, common=True
+        "the micro-batches in one update (default: the fewest that fit in memory)",
+        1,
+        least=1,
+        most=1 << 20,
     )
     dynamic_masking: bool = option("draw fresh masks for every sample", True)
     whole_word_masking: bool = option("make fresh masks cover whole words", False)

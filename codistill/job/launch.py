@@ -1,6 +1,5 @@
 """From a config to running ranks: this process as one of them, or new ones on this machine."""
 
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -19,8 +18,11 @@ from codistill.job.describe import describe
 from codistill.job.print_config import as_toml
 from codistill.job.rank import run_rank
 from codistill.job.text import with_prepared_text
+from codistill.job.text_sample import with_sampled_text
 from codistill.options.fields import replace
+from codistill.plan.footprint import Machine
 from codistill.plan.forecast import check_memory, forecast
+from codistill.plan.micro_batch import with_micro_batch
 from codistill.spec.run import build_run_spec
 from codistill.storage.copies import local_copy, named_as
 
@@ -35,7 +37,7 @@ def launch(config: TrainConfig, argv: Sequence[str], notes: Sequence[str] = ()) 
     for note in notes if first else ():
         logger.warning(note)
     if only_looks:
-        _look(config, ranks, device, first)
+        _look(config, ranks, torch.device("meta") if config.card else device, first)
         return
     if not me and device.type != "cpu" and ranks < (gpus := torch.accelerator.device_count()):
         logger.warning(f"using {ranks} of this machine's {gpus} GPUs; pass --num_ranks {gpus}")
@@ -52,9 +54,13 @@ def _look(config: TrainConfig, ranks: int, device: torch.device, prints: bool) -
     output = config.checkpoint.output
     run = local_copy(output, RUN_FILES)  # A job may be using the working folder.
     with TemporaryDirectory() as scratch, named_as(output, run):
+        prepared, scales = replace(config, output_dir=run), list[float]()
+        if not config.print_config:  # Its values must be exact, since they may become a recipe.
+            prepared, scales = with_sampled_text(prepared, Path(scratch))
         with redirect_stdout(sys.stderr if config.print_config else sys.stdout):
-            prepared = with_prepared_text(replace(config, output_dir=run), Path(scratch))
-        spec = build_run_spec(prepared, ranks, device)
+            prepared = with_prepared_text(prepared, Path(scratch))
+        spec = build_run_spec(prepared, ranks, device, scales=scales)
+        spec = with_micro_batch(spec, Machine.of(config, device))
         if not prints:
             return
         if config.print_config:
@@ -64,7 +70,7 @@ def _look(config: TrainConfig, ranks: int, device: torch.device, prints: bool) -
                 as_toml(replace(spec.config, output_dir=output, input_file=config.data.input_file))
             )
             return
-        print(describe(spec, device.type).replace(str(run), str(output)), flush=True)
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched() else ranks
-        for heading, text in forecast(spec, device, local_ranks):
+        place = config.card.name if config.card else device.type
+        print(describe(spec, place).replace(str(run), str(output)), flush=True)
+        for heading, text in forecast(spec, device):
             print(f"{heading:13} {text}", flush=True)

@@ -8,7 +8,7 @@ from codistill.options.fields import is_part, members, offered, values
 from codistill.options.layers import DEFAULT, Layer, Settings
 
 # A recipe cannot give the first two, and the others say what this command is to do.
-_NOT_FOR_RECIPES = ("recipe", "dialect", "print_config", "dry_run", "link_mbps")
+_NOT_FOR_RECIPES = ("recipe", "dialect", "print_config", "dry_run", "gpus", "link_mbps")
 _COMMENT_COLUMN = 44
 
 

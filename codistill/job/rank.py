@@ -26,7 +26,9 @@ from codistill.job.output import build_output
 from codistill.job.text import prepare_on
 from codistill.metrics.trackers import TrackerSink, unsent_rows
 from codistill.ops import choose_ops
+from codistill.plan.footprint import Machine
 from codistill.plan.forecast import check_memory
+from codistill.plan.micro_batch import with_micro_batch
 from codistill.spec.execution import Execution
 from codistill.spec.run import RunSpec, build_run_spec, reached_target
 from codistill.spec.teacher import build_teacher_rank
@@ -80,6 +82,8 @@ def _train(config: TrainConfig) -> bool:
             spec = build_run_spec(config, context.world_size, context.device, among_ranks)
         watchdog.waiting_for("the kernels to be compiled")
         spec = _agree(_with_checked_step(spec, context.device), context)
+        machine = Machine.of(config, context.device)
+        spec = with_micro_batch(spec, machine, agree=lambda own: max(gather(own)))
         choose_ops(context.device, spec.execution.ops(context.device))
         start = spec.resume.state
         if teams:

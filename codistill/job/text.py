@@ -50,7 +50,7 @@ def with_prepared_text(config: TrainConfig, elsewhere: Path | None = None) -> Tr
     data = config.data
     if not data.text:
         return config
-    vocabulary, root = _vocabulary(config), elsewhere or config.checkpoint.output_dir
+    vocabulary, root = given_vocabulary(config), elsewhere or config.checkpoint.output_dir
     if vocabulary is None:
         folders = [_shards(config, data.text, None, root)]
         vocabulary = find_vocabulary(folders[0])
@@ -74,7 +74,7 @@ def _shards(
         for folder in (each for each in made if made[each] == text):
             return folder
     name = re.sub(r"[^\w.-]+", "_", paths[0].resolve().name) or "text"
-    most = len(vocabulary) if vocabulary else _most_tokens(config)
+    most = len(vocabulary) if vocabulary else most_tokens(config)
     tokens = vocabulary.fingerprint if vocabulary else (data.vocab_size, most)
     place = Path(_SHARDS, _digest([text, tokens])[:12], name)
     if run / place in made:
@@ -139,7 +139,7 @@ def _text_counts(how: PrepareConfig, files: list[Path], vocabulary: Vocabulary) 
     return counts
 
 
-def _most_tokens(config: TrainConfig) -> int:
+def most_tokens(config: TrainConfig) -> int:
     """The largest new vocabulary that suits every team's model."""
     if config.init.config_file is None:
         raise InputError("give the model's --config_file, or an --init_checkpoint that has one")
@@ -181,7 +181,7 @@ def prepare_on(ranks: Sequence[int], config: TrainConfig, watchdog: Watchdog) ->
     return config
 
 
-def _vocabulary(config: TrainConfig) -> Vocabulary | None:
+def given_vocabulary(config: TrainConfig) -> Vocabulary | None:
     """None means that the model is new, and that one is to be trained."""
     if given := config.data.tokenizer or config.data.vocab_file:
         return open_vocabulary(given)

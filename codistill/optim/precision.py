@@ -29,6 +29,8 @@ def choose_precision(name: PrecisionName, device: torch.device, width: int) -> s
             torch.cpu._is_avx512_bf16_supported() and is_amd()
         )
         faster = native and width >= _NARROWEST_FOR_CPU_BF16
+    elif device.type == "meta":  # It stands for the cards that `--gpus` names.
+        faster = True
     else:
         faster = getattr(torch.get_device_module(device), "is_bf16_supported", bool)()
     return "bf16" if faster else "fp32"

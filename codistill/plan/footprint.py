@@ -1,29 +1,61 @@
 """The memory of a job's ranks, and the size of its snapshots, from the shapes of their tensors."""
 
-from functools import cached_property
-from typing import NamedTuple
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
 
-import numpy as np
+import psutil
 import torch
 
 from codistill.comm.codec import encoded_size
+from codistill.config import TrainConfig
+from codistill.distributed.environment import launched
 from codistill.losses.logits import ACCELERATOR_CHUNK, CPU_CHUNK
 from codistill.models.build import build_meta_model, parameter_count
 from codistill.models.families import BertConfig, ModernConfig
-from codistill.optim.optimizer import optimizer_class
+from codistill.ops import best_ops
+from codistill.optim.optimizer import Optimizer, optimizer_class
 from codistill.optim.precision import DTYPES
-from codistill.plan.sample import DataSample
 from codistill.spec.averaging import choose_averaging
 from codistill.spec.run import RunSpec
 from codistill.training.builders import hidden_matrices
 
-# A process that has trained with torch. On a GPU it is a guess at CUDA's context and kernels.
-_CPU_PROCESS_BYTES, _GPU_PROCESS_BYTES = 410 << 20, 1 << 30
+# A process that has trained with torch. On a GPU it is a guess at what CUDA and NCCL take.
+_CPU_PROCESS_BYTES, _GPU_PROCESS_BYTES = 410 << 20, 2 << 30
 # Freed blocks are not all used again. In glibc's heap that is much worse for those whose size
 # changes from batch to batch. These factors were fitted to runs on CPUs.
-_FRAGMENTATION = 1.25
-_CPU_BATCH_FRAGMENTATION = {"fp32": 1.8, "bf16": 3.4, "fp16": 3.4}
-_CHUNKS_OF_LOGITS = 2  # The loss holds about this many for each model that takes part.
+_FRAGMENTATION = 1.15
+_CPU_BATCH_FRAGMENTATION = {"fp32": 1.4, "bf16": 2.6, "fp16": 2.6}
+_TRITON_CHUNKS = 8  # As `TritonOps.loss_chunks`, which only a machine with a GPU can import.
+
+
+class Machine(NamedTuple):
+    is_cpu: bool
+    capacity: int
+    """The memory of one GPU, or else of the machine or its container."""
+    ranks: int
+    """Those on this machine."""
+
+    @classmethod
+    def of(cls, config: TrainConfig, device: torch.device) -> Self:
+        ranks = config.parallel.num_ranks or 1
+        if launched():
+            ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        size = config.card.gibibytes << 30 if config.card else capacity(device)
+        return cls(device.type == "cpu", size, ranks)
+
+
+def capacity(device: torch.device) -> int:
+    if device.type != "cpu":  # In whole GiB, so that a run chooses as its `--gpus` plan did.
+        total = torch.get_device_module(device).get_device_properties(device).total_memory
+        return total >> 30 << 30
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
 
 
 class Memory(NamedTuple):
@@ -35,10 +67,10 @@ class Memory(NamedTuple):
 
 
 class Footprint:
-    """Of one team."""
+    """Of one team, with every sample at its full length and masked at the highest rate."""
 
-    def __init__(self, spec: RunSpec, team: int, device: torch.device) -> None:
-        self.spec, self.on_cpu = spec, device.type == "cpu"
+    def __init__(self, spec: RunSpec, team: int, on_cpu: bool) -> None:
+        self.spec, self.on_cpu = spec, on_cpu
         self.config = config = spec.config
         self.model = spec.models.configs[team]
         self.shards = config.parallel.layer_shards
@@ -53,20 +85,28 @@ class Footprint:
         keys, hidden = optimizer_class(config.optimizer.name).state_keys, hidden_matrices(meta)
         self.hidden = sum(weights[name].numel() for name in hidden)
         state = self.hidden * len(keys("hidden")) + (self.count - self.hidden) * len(keys("table"))
-        self.ops = spec.execution.ops(device)
+        self.process = _CPU_PROCESS_BYTES if on_cpu else _GPU_PROCESS_BYTES
+        self.loss_chunks = _TRITON_CHUNKS if spec.execution.compiled else 1
+        if on_cpu:
+            self.loss_chunks = best_ops(torch.device("cpu")).loss_chunks
         self.averaging = choose_averaging(config)
         # The weights, the optimizer's state, any moving average, and the state of averaging.
         self.copies = 1 + state / self.count + bool(config.optimizer.ema_decay)
         self.copies += self.averaging.saved_copies if self.averaging else 0
 
-    @cached_property
-    def sample(self) -> DataSample:
-        return DataSample.read(self.spec)
-
     @property
-    def least_bytes(self) -> float:
-        """What a rank holds, however small the batch."""
-        return self._held
+    def held(self) -> float:
+        """From step to step, however small the batch. The gradients are never freed."""
+        config, teacher = self.config, self.spec.teacher
+        held = 4 * (self.copies + 1) * self._local(self.model, config.parallel.fsdp)
+        held += 4 * sum(map(self._local, self.peers))
+        if self.width == 2 and not self.on_cpu:  # Each model has one lowered copy.
+            held += 2 * sum(map(self._local, [self.model, *self.peers]))
+        if teacher:
+            tables = _tables(teacher.config) / config.parallel.tensor_parallel_size
+            layers = DTYPES[teacher.precision].itemsize * (self._local(teacher.config) - tables)
+            held += 4 * tables + layers * self.spec.runs_teacher
+        return held
 
     @property
     def snapshot_bytes(self) -> float:
@@ -81,9 +121,14 @@ class Footprint:
         return self.snapshot_bytes if self.shards == 1 else 3 * 4 * self.largest
 
     def memory(self, accumulation: int) -> Memory:
-        config = self.config
-        held = self._held + (_CPU_PROCESS_BYTES if self.on_cpu else _GPU_PROCESS_BYTES)
-        step, exchange = self._step(accumulation), self._exchange()
+        config, held, tokens = self.config, self.process + self.held, self._tokens(accumulation)
+        passes, exchange = self._passes(tokens), self._exchange()
+        update = _FRAGMENTATION * 8 * min(self.hidden, Optimizer.stack_elements)
+        step = max(passes, update)
+        if self.spec.execution.replayed:
+            # Each of the two graphs keeps a pool, which neither exchanges nor evaluations can use.
+            held += passes + update
+            step = self._layer(self.model) * tokens + 12 * self._logits(tokens)
         background = self.payload * (1 + len(self.peers)) * config.distill.overlaps * self.on_cpu
         passing = max(step + background, exchange)
         saving = self.saving_bytes * (self.on_cpu and not config.checkpoint.skip_checkpoint)
@@ -95,70 +140,55 @@ class Footprint:
 
     def teacher_rank(self, accumulation: int) -> float:
         """The first stage's, which also holds the embeddings."""
-        teacher, stages = self.spec.teacher, self.config.teacher.ranks // self.shards
+        teacher = self.spec.teacher
         assert teacher is not None
-        tables = 4 * _tables(teacher.config) / self.shards
-        count = (parameter_count(teacher.config) - _tables(teacher.config)) / self.shards
-        layers = DTYPES[teacher.precision].itemsize * count
-        working = self._layer(teacher.config, self._micro_batch(accumulation))
-        process = _CPU_PROCESS_BYTES if self.on_cpu else _GPU_PROCESS_BYTES
-        return process + tables + layers / stages + working
+        tables = _tables(teacher.config)
+        layers = DTYPES[teacher.precision].itemsize * (parameter_count(teacher.config) - tables)
+        working = self._layer(teacher.config) * self._tokens(accumulation)
+        return (
+            self.process + 4 * tables / self.shards + layers / self.config.teacher.ranks + working
+        )
 
-    @property
-    def _held(self) -> float:
-        """From step to step, with the gradients."""
-        config, teacher = self.config, self.spec.teacher
-        held = 4 * (self.copies + 1) * self._local(self.model, config.parallel.fsdp)
-        held += 4 * sum(map(self._local, self.peers))
-        if teacher and (teacher.cache or config.teacher.ranks):
-            held += 4 * _tables(teacher.config) / config.parallel.tensor_parallel_size
-        elif teacher:
-            held += self._frozen_bytes(teacher.config, teacher.precision)
-        return held
+    def _tokens(self, accumulation: int) -> int:
+        """In a micro-batch."""
+        samples = self.config.data.train_batch_size // self.spec.dp_size // accumulation
+        return samples * self.spec.data.max_length
 
-    @property
-    def _waste(self) -> float:
-        """The further factor on the memory that depends on the batch."""
-        lengths = self.sample.lengths
-        varies = self.on_cpu and (lengths < lengths.max()).mean() > 0.01
-        return _CPU_BATCH_FRAGMENTATION[self.spec.precision] / _FRAGMENTATION if varies else 1
+    def _logits(self, tokens: int, chunks: float = 1) -> float:
+        """How many of a micro-batch's logits lie in so many chunks."""
+        masked = max(each.masked for each in self.spec.data.sources)
+        count = tokens * min(1, masked + self.config.data.extra_masking) * self.model.vocab_size
+        chunk = CPU_CHUNK if self.on_cpu else ACCELERATOR_CHUNK
+        return min(count / self.shards, chunks * chunk if self.model.unpadded else count)
 
-    def _micro_batch(self, accumulation: int) -> int:
-        return self.config.data.train_batch_size // self.spec.dp_size // accumulation
-
-    def _step(self, accumulation: int) -> float:
-        config, model, size = self.config, self.model, self._micro_batch(accumulation)
-        layer, depth = self._layer(model, size), model.num_hidden_layers
-        # The last layer runs its feed-forward part on few tokens. That leaves room for the
-        # gradients of the layer that is in its backward pass, which the CPU's kernels make smaller.
-        activations = (depth - 0.5 * (self._fused and model.unpadded)) * layer
+    def _passes(self, tokens: int) -> float:
+        config, model, teacher = self.config, self.model, self.spec.teacher
+        layer, depth = self._layer(model), model.num_hidden_layers
+        # The last layer runs mostly on the masked tokens, which leaves room for the head.
+        activations = (depth + (not self.on_cpu)) * layer
         if config.runtime.checkpoint_activations:
-            inputs = 4 * model.hidden_size * self.sample.largest(self.sample.lengths, size)
-            activations = depth * inputs + 1.5 * layer
-        if self.spec.teacher and not (self.spec.teacher.cache or config.teacher.ranks):
-            activations = max(activations, self._layer(self.spec.teacher.config, size))
+            activations = depth * 4 * model.hidden_size + 2 * layer
+        if teacher and self.spec.runs_teacher:
+            activations += self._layer(teacher.config) / 2
 
-        sources = len(self.peers) + config.distill.exchanges_logits + bool(self.spec.teacher)
-        logits = self.sample.largest(self.sample.predictions, size) * model.vocab_size
-        if model.unpadded:
-            chunk = CPU_CHUNK if self.on_cpu else ACCELERATOR_CHUNK
-            logits = min(logits, chunk * max(1, self.ops.loss_chunks / _CHUNKS_OF_LOGITS))
-        logits *= 4 * _CHUNKS_OF_LOGITS * (1 + sources) / self.shards
+        models = 1 + len(self.peers) + config.distill.exchanges_logits + bool(teacher)
+        logits = 12 * models * self._logits(tokens)
+        if config.distill.exchanges_logits:  # They are kept from their sending until the loss.
+            copies = 1 if config.distill.compact else config.num_teams
+            logits += self.width * copies * self._logits(tokens, math.inf)
+        elif self.loss_chunks > 1 and models <= 2 and config.parallel.tensor_parallel_size == 1:
+            logits = self.width * models * self._logits(tokens, self.loss_chunks)  # In place.
+        waste = _CPU_BATCH_FRAGMENTATION[self.spec.precision] if self.on_cpu else 1
+
+        # The decoder's gradient is made apart, and each model's decoder is padded as it is cast.
         tables = _tables(model) / config.parallel.tensor_parallel_size
-        # Autocast's copies of the weights last until the backward pass, as do the joined
-        # weights of the queries, keys and values.
-        casts = 2 * (self._local(model) + sources * tables) * (self.width == 2)
-        joined = 3 * model.hidden_size**2 * self.width * depth / self.shards
-        forward = self._waste * (activations + logits) + casts + joined + 4 * tables
-
+        weights = (4 + 2 * models * (self.width == 2)) * tables
+        if self.on_cpu:  # There, joined and cast weights last until the backward pass.
+            weights += 3 * model.hidden_size**2 * self.width * depth / self.shards
+            weights += 2 * (self._local(model) - tables) * (self.width == 2)
         if config.parallel.fsdp:  # The embeddings and a layer are whole, with their gradients.
-            forward += 4 * (tables + 4 * (self.count - _tables(model)) / depth / self.shards)
-        update = max(4 * tables, 8 * min(self.hidden, 1 << 26))
-        return _FRAGMENTATION * max(forward, update)
-
-    @property
-    def _fused(self) -> bool:
-        return self.ops.loss_chunks > 1
+            weights += 4 * (tables + 4 * (self.count - _tables(model)) / depth / self.shards)
+        return _FRAGMENTATION * (waste * (activations * tokens + logits) + weights)
 
     def _exchange(self) -> float:
         """Between steps: the weights that come and go, or an outer step's copies of the change."""
@@ -166,23 +196,26 @@ class Footprint:
         copied = self.averaging.working_bytes(self.count, self.largest) if self.averaging else 0
         return _FRAGMENTATION * max(swap, copied)
 
-    def _layer(self, model: BertConfig, size: int) -> float:
-        """What one layer keeps for its backward pass, in a micro-batch of `size`."""
-        lengths, width = self.sample.lengths, self.width
-        if not model.unpadded:
-            lengths = np.full_like(lengths, lengths.max())
-        gated = isinstance(model, ModernConfig)
-        drops = getattr(model, "attention_dropout" if gated else "attention_probs_dropout_prob", 1)
-        # Two norms' inputs, three products' inputs, the attention's inputs, and two dropout masks
-        # or the attention's output. On a CPU, attention is always in fp32.
-        attention = 4 if self.on_cpu else width
-        whole = (8 + 2 * width + 2 * bool(drops)) * model.hidden_size
-        split = (width + attention * (3 if drops else 4)) * model.hidden_size
-        fused = self._fused and model.unpadded
-        split += width * model.intermediate_size * (4 - (fused and width == 4) if gated else 2)
-        per_weight = (1 if fused else 5 if model.unpadded else 12) if drops and self.on_cpu else 0
-        each = split * lengths + per_weight * model.num_attention_heads * lengths**2
-        return self.sample.largest(whole * lengths + each / self.shards, size)
+    def _layer(self, model: BertConfig) -> float:
+        """What one layer keeps of each token for its backward pass."""
+        width, gated = self.width, isinstance(model, ModernConfig)
+        fused, weights = self.loss_chunks > 1 and model.unpadded, 0
+        # Each of two norms has an input and an output. Attention has three inputs and an output.
+        residual, attention, inner = 4, 4 * width, 4 if gated else 2
+        if self.on_cpu:  # Attention is in fp32, and dropout keeps its masks.
+            drops = getattr(
+                model, "attention_dropout" if gated else "attention_probs_dropout_prob", 1
+            )
+            residual, attention = 4 + bool(drops), width + (12 if drops else 16)
+            inner -= gated and fused and width == 4
+            weights = bool(drops) * (1 if fused else 5 if model.unpadded else 12)
+        elif fused:
+            residual, inner = 2 if self.spec.precision == "bf16" else 4, inner - gated
+        else:  # Dropout keeps its masks, and rotating makes new queries and keys.
+            residual, attention = 5, attention + 2 * width * gated
+        split = attention * model.hidden_size + inner * width * model.intermediate_size
+        split += weights * model.num_attention_heads * self.spec.data.max_length
+        return 2 * (residual + width) * model.hidden_size + split / self.shards
 
     def _local(self, model: BertConfig, fsdp: bool = False) -> float:
         """The parameters on one rank."""
@@ -194,9 +227,27 @@ class Footprint:
         rest = self.spec.team_size if fsdp else 1
         return (parameter_count(model) - tables) / rest + tables / (shards if shards > 1 else rest)
 
-    def _frozen_bytes(self, model: BertConfig, precision: str) -> float:
-        tables = _tables(model) / self.config.parallel.tensor_parallel_size
-        return 4 * tables + DTYPES[precision].itemsize * (self._local(model) - tables)
+
+def footprints(spec: RunSpec, machine: Machine) -> list[Footprint]:
+    """One for each of the job's teams."""
+    numbers = spec.config.job_teams
+    if spec.models.differ:
+        return [Footprint(spec, team, machine.is_cpu) for team in numbers]
+    return [Footprint(spec, numbers[0], machine.is_cpu)] * len(numbers)
+
+
+def peak_bytes(spec: RunSpec, machine: Machine) -> Callable[[int], float]:
+    """For each accumulation, what the fullest GPU needs, or what the machine's ranks all do."""
+    teams, teachers = footprints(spec, machine), spec.config.teacher.ranks
+
+    def peak(accumulation: int) -> float:
+        each = {team: team.memory(accumulation) for team in set(teams)}
+        ranks = [each[team][rank > 0] for team in teams for rank in range(spec.team_size)]
+        if teachers:
+            ranks += [teams[0].teacher_rank(accumulation)] * teachers
+        return sum(ranks[: machine.ranks]) if machine.is_cpu else max(ranks)
+
+    return peak
 
 
 def count_snapshots(spec: RunSpec) -> int:

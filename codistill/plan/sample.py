@@ -1,4 +1,4 @@
-"""Some of a job's data, from which the sizes of its batches are estimated."""
+"""Some of a job's data, from which its traffic and its time are calculated."""
 
 from contextlib import closing
 from typing import NamedTuple, Self
@@ -6,31 +6,40 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from codistill.data.loader import Request
+from codistill.models.batch import Batch
+from codistill.models.build import parameter_count
+from codistill.models.config import BertConfig
+from codistill.models.flops import training_flops
 from codistill.spec.run import RunSpec
 
-_MOST_SAMPLES, _MOST_TOKENS = 1024, 1 << 18
+_STAGES, _MOST_SAMPLES, _MOST_TOKENS = 8, 128, 1 << 15
 
 
 class DataSample(NamedTuple):
-    lengths: np.ndarray
-    predictions: np.ndarray
-    """These two have an entry for each sequence. Masks are counted when there are most."""
-    samples: int
-    """A packed sample holds several sequences."""
+    """Its figures are the means for one step of a team."""
+
+    batches: list[Batch]
+    """They are masked as at even intervals through the phase."""
+    steps: float
+    """How many steps they would fill."""
 
     @classmethod
     def read(cls, spec: RunSpec) -> Self:
-        count = min(_MOST_SAMPLES, int(_MOST_TOKENS / max(1, spec.data.tokens_per_sample)))
+        config, batches = spec.config, []
+        count = min(_MOST_SAMPLES, _MOST_TOKENS // spec.data.max_length + 1)
         with closing(spec.samples()) as source:
-            rows = source.read(Request(0, 0, count, extra_masking=spec.config.data.extra_masking))
-        return cls(rows.lengths.astype(float), (rows.labels >= 0).sum(1).astype(float), count)
+            for n in range(_STAGES):
+                step = int(config.schedule.max_steps * (n + 0.5) / _STAGES)
+                request = Request(0, n * count, count, extra_masking=config.extra_masking_at(step))
+                batches.append(Batch.pack(*source.read(request)))
+        return cls(batches, _STAGES * count / config.data.train_batch_size)
 
-    def usual(self, each: np.ndarray, size: int) -> float:
-        """The mean total of a figure for each sequence, over a batch of `size` samples."""
-        return float(each.sum() * size / self.samples)
+    @property
+    def shape(self) -> np.ndarray:
+        """The predictions, sequences and tokens."""
+        return np.sum([batch.shape for batch in self.batches], 0) / self.steps
 
-    def largest(self, each: np.ndarray, size: int) -> float:
-        """The same for one of a run's largest batches, two standard deviations above the mean."""
-        sequences = size * len(each) / self.samples
-        spread = 2 * each.std() * sequences**0.5
-        return float(min(self.usual(each, size) + spread, each.max() * sequences))
+    def flops(self, model: BertConfig) -> float:
+        if not model.unpadded:
+            return 6 * parameter_count(model) * self.shape[-1]
+        return sum(training_flops(model, batch) for batch in self.batches) / self.steps

@@ -1,4 +1,4 @@
-"""How long a job would take by each method: a step is timed here, and the link is calculated."""
+"""How long a job would take by each method. A step is timed here, or calculated for `--gpus`."""
 
 import dataclasses
 import statistics
@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from codistill.config import TrainConfig
@@ -13,8 +14,10 @@ from codistill.data.loader import Request
 from codistill.distill.config import DistillConfig
 from codistill.distill.source import TargetSource
 from codistill.distributed.runtime import configure_runtime
+from codistill.metrics.peaks import Card
 from codistill.models.base import Bert
 from codistill.models.build import build_model, parameter_count
+from codistill.models.config import BertConfig
 from codistill.ops import choose_ops
 from codistill.parallel.replica import ParallelDims
 from codistill.plan.sample import DataSample
@@ -30,6 +33,11 @@ from codistill.training.trial import ALONE
 
 _ROUNDS, _MOST_MICRO_BATCHES = 3, 2
 _BACKWARD_SHARE = 2 / 3
+# The MFU that planned hours assume, by the model's width: of an eager step, and of a compiled one.
+# Release affe0b2 reached these on one H100, with modern-mini and modern-base.
+_MFU = {256: (0.029, 0.052), 768: (0.165, 0.24)}
+MFU_TOKENS = 32768
+MFU_ORIGIN = f"from an earlier release on one H100, with {MFU_TOKENS:,} tokens in a micro-batch"
 
 
 class StepTimes(NamedTuple):
@@ -64,6 +72,25 @@ class _Mirror(TargetSource):
         return
 
 
+def assumed_mfu(spec: RunSpec, width: int) -> float:
+    known = [each[spec.execution.compiled] for each in _MFU.values()]
+    return float(np.interp(width, [0, *_MFU], [0, *known]))
+
+
+def calculate_steps(spec: RunSpec, sample: DataSample, card: Card) -> StepTimes:
+    """Those of the slowest team. A forward pass costs a third of a step."""
+
+    def seconds(model: BertConfig) -> float:
+        speed = spec.team_size * card.teraflops * 1e12 * assumed_mfu(spec, model.hidden_size)
+        return sample.flops(model) / speed
+
+    own = max(seconds(spec.models.configs[team]) for team in spec.config.job_teams)
+    forwards = own * spec.config.runtime.checkpoint_activations
+    if spec.teacher and spec.runs_teacher:
+        forwards += seconds(spec.teacher.config)
+    return StepTimes(own + forwards / 3, max(map(seconds, spec.models.configs)) / 3)
+
+
 def time_steps(spec: RunSpec, device: torch.device) -> StepTimes:
     """Train a new, unsharded model on one rank's share of a few batches."""
     config = dataclasses.replace(spec.config, distill=DistillConfig(), diloco=DiLoCoConfig())
@@ -71,7 +98,7 @@ def time_steps(spec: RunSpec, device: torch.device) -> StepTimes:
     dims = ParallelDims(ALONE, device, replays=spec.execution.replayed)
     choose_ops(device, spec.execution.ops(device))
     model, teacher = build_model(spec.models.configs[spec.config.job_teams[0]]), None
-    if spec.teacher and not (spec.teacher.cache or config.teacher.ranks):
+    if spec.teacher and spec.runs_teacher:
         teacher = build_teacher(spec.teacher, config, dims, model.config)
     module = build_train_module(model, config, spec.models, dims, spec.precision, teacher)
     mirror = _Mirror(model)
@@ -97,34 +124,38 @@ def time_steps(spec: RunSpec, device: torch.device) -> StepTimes:
     return StepTimes(without, max(0.0, with_one - without))
 
 
+def finishing_time(
+    spec: RunSpec, method: TrainConfig, sample: DataSample, step: StepTimes, mbps: float
+) -> float:
+    """Seconds to the end of the phase, by this config's way of exchanging."""
+    distill, start = method.distill, spec.resume.state.step
+    peers = len(distill.peers_of(0, method.num_teams)) * distill.runs_peers
+    distilled = spec.last_step - max(start, distill.burnin_steps + distill.steps_in_flight)
+    pace = step.alone + peers * step.peer
+    waits = sum(_waiting(each, pace, mbps) for each in team_traffic(spec, method, sample))
+    return spec.steps_left * step.alone + max(0, distilled) * peers * step.peer + waits
+
+
 def finishing_times(
     spec: RunSpec, sample: DataSample, step: StepTimes, mbps: float
 ) -> dict[str, float]:
-    """Seconds to the end of the phase by each method, fastest first, at the same batch a rank.
+    """By each method, fastest first, at the same batch a rank.
 
     A job of one team is taken to have half of its ranks on each side of the link.
     """
-    config, start = spec.config, spec.resume.state.step
-    steps, sides = max(0, spec.last_step - start), max(2, config.num_teams)
-
-    def waiting(messages: Messages, pace: float) -> float:
-        travel = messages.size * 8 / (mbps * 1e6)
-        return messages.times * max(0.0, travel - messages.steps_in_flight * pace)
-
-    def seconds(method: TrainConfig) -> float:
-        distill = method.distill
-        peers = len(distill.peers_of(0, sides)) * distill.runs_peers
-        distilled = spec.last_step - max(start, distill.burnin_steps + distill.steps_in_flight)
-        pace = step.alone + peers * step.peer
-        waits = sum(waiting(each, pace) for each in team_traffic(spec, method, sample))
-        return steps * step.alone + max(0, distilled) * peers * step.peer + waits
-
+    config, steps, sides = spec.config, spec.steps_left, max(2, spec.config.num_teams)
     # The gradients are sent during the last micro-batch's backward pass.
     size = all_reduce_bytes(parameter_count(spec.models.configs[0]), sides)
     gradients = Messages(steps, size, _BACKWARD_SHARE / config.data.gradient_accumulation_steps)
-    times = {"all-reduce, as one team": steps * step.alone + waiting(gradients, step.alone)}
-    times |= {name: seconds(method) for name, method in _methods(config, sides).items()}
+    times = {"all-reduce, as one team": steps * step.alone + _waiting(gradients, step.alone, mbps)}
+    for name, method in _methods(config, sides).items():
+        times[name] = finishing_time(spec, method, sample, step, mbps)
     return dict(sorted(times.items(), key=lambda item: item[1]))
+
+
+def _waiting(messages: Messages, pace: float, mbps: float) -> float:
+    travel = messages.size * 8 / (mbps * 1e6)
+    return messages.times * max(0.0, travel - messages.steps_in_flight * pace)
 
 
 def _methods(config: TrainConfig, sides: int) -> dict[str, TrainConfig]:

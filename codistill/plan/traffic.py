@@ -57,6 +57,6 @@ def _logit_bytes(spec: RunSpec, config: TrainConfig, sample: DataSample) -> floa
         tokens = distill.payload_size or default_tokens(distill.payload, classes)
         compact = row_bytes(distill.payload, tokens, classes)
         row = compact if compact < 4 * classes else row
-    each = sample.predictions * row + 2 * width * ("nsp" in spec.models.heads)
+    predictions, sequences, _ = sample.shape
     checksums = _CHECKSUM_BYTES * spec.team_size * data.gradient_accumulation_steps
-    return sample.usual(each, data.train_batch_size) + checksums
+    return predictions * row + sequences * 2 * width * ("nsp" in spec.models.heads) + checksums

@@ -81,6 +81,14 @@ class TrainingData:
         each = {key: [source.setting[key] for source in self.sources] for key in first}
         return each | {"input_weights": [round(share, 12) for share in self.shares]}
 
+    def scaled(self, scales: Sequence[float]) -> "TrainingData":
+        sources = []
+        for source, scale in zip(self.sources, scales, strict=True):
+            size = round(source.size * scale)
+            about = f"about {size * source.max_length:,} tokens in samples of {source.max_length}"
+            sources.append(dataclasses.replace(source, size=size, about=about))
+        return dataclasses.replace(self, sources=sources)
+
     def samples(self) -> SampleSource:
         every = [source.samples for source in self.sources]
         return Mixture(every, self.shares) if len(every) > 1 else every[0]

@@ -38,7 +38,8 @@ def choose_execution(
     if device.type == "cpu" or config.runtime.compile is False:
         return Execution()
     asked, parallel = config.runtime.compile, config.parallel
-    if reason := why_not_triton(device):
+    reason = None if config.card and config.card.nvidia else why_not_triton(device)
+    if reason:
         if asked:
             raise InputError(f"--compile cannot work here, since {reason}")
         notes.append(f"the step runs eagerly, which is slower, since {reason}")

@@ -1,5 +1,6 @@
 """Everything that a job will use, worked out and checked before its first step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,6 +63,15 @@ class RunSpec:
         return self.resume.state.phase_start + self.config.schedule.max_steps
 
     @property
+    def steps_left(self) -> int:
+        return max(0, self.last_step - self.resume.state.step)
+
+    @property
+    def runs_teacher(self) -> bool:
+        """Whether each student's rank does."""
+        return bool(self.teacher and not (self.teacher.cache or self.config.teacher.ranks))
+
+    @property
     def stop_step(self) -> int:
         """Where this job stops, which `--steps_this_run` may put before the phase's end."""
         if self.on_target:
@@ -94,18 +104,27 @@ class RunSpec:
 
 
 def build_run_spec(
-    config: TrainConfig, world_size: int, device: torch.device, share: Share = alone
+    config: TrainConfig,
+    world_size: int,
+    device: torch.device,
+    share: Share = alone,
+    scales: Sequence[float] = (),
 ) -> RunSpec:
     """This writes nothing outside the cache.
 
-    With `share`, every rank calls it and they divide the reading.
+    With `share`, every rank calls it and they divide the reading. With `scales`, each source is a
+    sample of a text that is so many times larger.
     """
     with naming_origins(config.origins):
-        return _build_run_spec(config, world_size, device, share)
+        return _build_run_spec(config, world_size, device, share, scales)
 
 
 def _build_run_spec(
-    config: TrainConfig, world_size: int, device: torch.device, share: Share
+    config: TrainConfig,
+    world_size: int,
+    device: torch.device,
+    share: Share,
+    scales: Sequence[float],
 ) -> RunSpec:
     notes = config.no_effect("nothing needs it", *UNUSED)
     unchosen = config.settings().keys() - config.origins.keys() - {"num_teams"}
@@ -127,6 +146,9 @@ def _build_run_spec(
     vocabulary, teachers = models.vocabulary, [teacher.config] if teacher else []
     limits = limits_of(*models.configs, *teachers, vocabulary=vocabulary)
     config, data = open_data(config, splits, limits, teacher, share, notes)
+    if scales:
+        data = data.scaled(scales)
+        notes.append("the text's size and its held-out rows are from a sample, and will differ")
     config = with_schedule(config, models, data, resume, dp_size)
     config = with_team_settings(config, data)
     data = with_held_out(data, config, splits, limits, config.data.micro_batch_size(dp_size), notes)

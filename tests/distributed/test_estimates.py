@@ -1,5 +1,7 @@
 """What `--dry_run` estimates, against what small runs then do."""
 
+import json
+import random
 import re
 import resource
 import shutil
@@ -11,7 +13,9 @@ from harness import Ranks, flags, rows, snapshot
 
 from codistill.cli import main
 from codistill.cli.train import parse_train_config
-from codistill.plan import forecast
+from codistill.job import text_sample
+from codistill.metrics.peaks import read_gpus
+from codistill.plan import footprint, forecast, timing
 from codistill.plan.sample import DataSample
 from codistill.plan.timing import StepTimes, finishing_times
 from codistill.spec.run import build_run_spec
@@ -87,20 +91,115 @@ def test_the_memory_that_a_job_adds_to_its_process(dry_run, base_options, run):
     assert estimates[1] - estimates[0] == pytest.approx(measured[1] - measured[0], rel=0.3)
 
 
-def test_a_job_that_cannot_fit_is_told_the_least_accumulation_that_would(dry_run, monkeypatch):
+def accumulation(text):
+    return int(re.search(r"as (\d+) × ", text)[1])
+
+
+def test_a_given_accumulation_stands_and_is_told_what_would_fit(dry_run, monkeypatch):
     job = {"config_file": "base", "train_batch_size": 6000}
-    monkeypatch.setattr(forecast, "capacity", lambda device: 12 << 30)
-    text = dry_run(**job, link_mbps=100)
-    assert "this machine has 12.0 GiB" in text and "not measured" in text
-    enough = int(re.search(r"--gradient_accumulation_steps (\d+) would fit", text)[1])
-    fewer = max(n for n in range(1, enough) if 6000 % n == 0)
-    assert "warning" not in dry_run(**job, gradient_accumulation_steps=enough)
-    assert "would fit" in dry_run(**job, gradient_accumulation_steps=fewer)
+    monkeypatch.setattr(footprint, "capacity", lambda device: 12 << 30)
+    text = dry_run(**job, gradient_accumulation_steps=1, link_mbps=100)
+    assert accumulation(text) == 1 and "this machine has 12.0 GiB" in text
+    assert "not measured" in text
+    chosen = dry_run(**job)
+    assert f"--gradient_accumulation_steps {accumulation(chosen)} would fit" in text
+    assert "warning" not in chosen and "6,000 a team" in chosen
     assert "no --gradient_accumulation_steps is enough" in dry_run(**job, num_ranks=20)
 
 
+def train_in_memory(rank, words, capacities):
+    """Each sample seems to take 1 GiB, and half of what the first leaves may be used."""
+    footprint.capacity = lambda device: capacities[rank] << 30
+    footprint.Footprint._passes = lambda self, tokens: tokens / self.spec.data.max_length * 2**30
+    main(["train", *words])
+
+
+@pytest.mark.slow
+def test_ranks_agree_on_a_micro_batch_and_a_resumed_run_keeps_it(base_options, train, tmp_path):
+    def chosen(name, capacities, **options):
+        words = flags(**base_options | options, eval_steps=2, output_dir=tmp_path / name)
+        return accumulation(Ranks(2, train_in_memory, words, capacities).succeeds().output)
+
+    assert chosen("auto", [999, 8], steps_this_run=3) == 2
+    assert chosen("auto", [999, 999]) == 2
+    assert chosen("given", [999, 999], gradient_accumulation_steps=2) == 2
+    ours, theirs = (snapshot(tmp_path / name).read(0, "model") for name in ("auto", "given"))
+    assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
+    ours, theirs = (
+        {row["step"]: row["eval_mlm_loss"] for row in rows(run, key="eval_mlm_loss")}
+        for run in (tmp_path / "auto", tmp_path / "given")
+    )
+    assert ours[6] == pytest.approx(theirs[6])
+    assert chosen("moved", [999, 999], steps_this_run=3) == 1
+    assert chosen("moved", [4, 4]) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "name"),
+    [
+        *((text, 16, "H100") for text in ("16xH100", "16 x h100", "h100:16", "16 H100 SXM 80GB")),
+        *((text, 8, "A100-40GB") for text in ("8×A100-40GB", "8XA100 40 GiB", "a100_40g x 8")),
+        ("4*H100-PCIe", 4, "H100-PCIe"),
+        ("8xMI300X", 8, "MI300X"),
+        ("NVIDIA A100-SXM4-80GB", None, "A100"),
+    ],
+)
+def test_the_spellings_of_gpus(text, count, name):
+    found, card = read_gpus(text)
+    assert (found, card.name) == (count, name)
+
+
+def test_gpus_that_cannot_be_planned_for_are_refused(refused, base_options, run):
+    words = "train", *flags(**base_options, output_dir=run)
+    for text in ("8xV100", "8", "0xH100", "8xH100-40GB", ""):
+        assert "A100-40GB (39 GiB), A100" in refused(*words, "--dry_run", f"--gpus={text}")
+    assert "only with --dry_run" in refused(*words, "--gpus=8xH100")
+    assert "makes 8 ranks" in refused(*words, "--dry_run", "--gpus=8xH100", "--num_ranks=4")
+
+
+def test_a_plan_for_gpus_that_are_not_here(dry_run, run):
+    job = {"config_file": "base", "train_batch_size": 1 << 17, "max_steps": 9999}
+    job["precision"] = "auto"
+    large, small = (dry_run(**job, gpus=gpus) for gpus in ("16xH100", "16xA100-40GB"))
+    assert "1 × 16 rank(s), on H100 in bf16, compiled and replayed" in large and not run.exists()
+    assert accumulation(small) > accumulation(large) > 1 and "warning" not in large + small
+    assert 79 / 3 < sizes(large, "memory")[0] / 2**30 < 79
+    assert "is an assumption" in large and "(measured)" not in large
+    fast, slow = (float(re.search(r"([\d.]+) hours", text)[1]) for text in (large, small))
+    assert slow / fast == pytest.approx(989 / 312, rel=0.01)
+    assert "all-reduce, as one team" in dry_run(**job, gpus="16xH100", link_mbps=100)
+
+
+def test_the_planned_step_follows_from_the_parameters_and_the_tokens(base_options, run):
+    options = base_options | {"config_file": "base", "gpus": "4xH100", "dry_run": True}
+    config = parse_train_config(flags(**options, output_dir=run))
+    spec = build_run_spec(config, 4, torch.device("meta"))
+    step = timing.calculate_steps(spec, DataSample.read(spec), config.card)
+    flops = 6 * 85e6 * 12 * spec.data.tokens_per_sample  # The last layer does less than this.
+    assert 0.85 < step.alone * 4 * 989e12 * timing.assumed_mfu(spec, 768) / flops < 1.05
+
+
+@pytest.mark.slow
+def test_a_sample_of_the_text_gives_the_size_of_the_whole(dry_run, assets, tmp_path, monkeypatch):
+    words = (assets / "text.txt").read_text().split()
+    with (tmp_path / "large.jsonl").open("w") as file:
+        for seed in range(4000):
+            body = " ".join(random.Random(seed).choices(words, k=100))
+            print(json.dumps({"body": body, "other": "x" * 500}), file=file)
+    job = {"input_file": None, "text": file.name, "text_key": "body", "config_file": "modern-tiny"}
+    whole = dry_run(**job)
+    monkeypatch.setattr(text_sample, "SAMPLE_BYTES", 1 << 18)
+    sampled = dry_run(**job)
+    assert "from a sample" in sampled and "from a sample" not in whole
+    real, estimate, tokenised = (
+        int(re.search(rf"([\d,]+) {unit}", text)[1].replace(",", ""))
+        for text, unit in ((whole, "tokens in"), (sampled, "tokens in"), (sampled, "training"))
+    )
+    assert estimate == pytest.approx(real, rel=0.05) and tokenised < real / 4
+
+
 def test_ranks_that_fit_one_at_a_time_but_not_together_are_refused(base_options, run, monkeypatch):
-    monkeypatch.setattr(forecast, "capacity", lambda device: 4 << 30)
+    monkeypatch.setattr(footprint, "capacity", lambda device: 4 << 30)
     monkeypatch.setattr(forecast.psutil, "swap_memory", lambda: SimpleNamespace(total=0))
     options = base_options | {"config_file": "base", "optimizer": "adam", "num_teams": 4}
     cpu = torch.device("cpu")

@@ -162,8 +162,8 @@ def test_an_export_overwrites_nothing_and_names_a_wrong_team(finished, tmp_path,
 
 def test_a_dry_run_describes_a_large_job_and_writes_nothing(assets, run, printed):
     files = flags(input_file=assets / "phase1", output_dir=run)
-    text = printed("train", "--recipe", "pretrain", "--dry_run", "--num_ranks", 64, *files)
-    for phrase in ("2 × 32 rank(s)", "131,072 sequences", "64 × 32 on each", "7,038 steps of lamb"):
+    text = printed("train", "--recipe", "pretrain", "--dry_run", "--gpus=64xH100", *files)
+    for phrase in ("2 × 32 rank(s)", "131,072 sequences", "on H100 in bf16", "7,038 steps of lamb"):
         assert phrase in text
     assert f"2 in {assets / 'phase1'}" in text and "fresh for each team" in text
     assert not run.exists()
