@@ -87,6 +87,8 @@ class Footprint:
         state = self.hidden * len(keys("hidden")) + (self.count - self.hidden) * len(keys("table"))
         self.process = _CPU_PROCESS_BYTES if on_cpu else _GPU_PROCESS_BYTES
         self.loss_chunks = _TRITON_CHUNKS if spec.execution.compiled else 1
+        lowers = spec.execution.compiled and spec.precision == "bf16" and self.model.unpadded
+        self.residual = 2 if lowers else 4  # The bytes of a value in the residual stream.
         if on_cpu:
             self.loss_chunks = best_ops(torch.device("cpu")).loss_chunks
         self.averaging = choose_averaging(config)
@@ -167,7 +169,7 @@ class Footprint:
         # The last layer runs mostly on the masked tokens, which leaves room for the head.
         activations = (depth + (not self.on_cpu)) * layer
         if config.runtime.checkpoint_activations:
-            activations = depth * 4 * model.hidden_size + 2 * layer
+            activations = depth * self.residual * model.hidden_size + 2 * layer
         if teacher and self.spec.runs_teacher:
             activations += self._layer(teacher.config) / 2
 
@@ -210,7 +212,7 @@ class Footprint:
             inner -= gated and fused and width == 4
             weights = bool(drops) * (1 if fused else 5 if model.unpadded else 12)
         elif fused:
-            residual, inner = 2 if self.spec.precision == "bf16" else 4, inner - gated
+            residual, inner = self.residual, inner - gated
         else:  # Dropout keeps its masks, and rotating makes new queries and keys.
             residual, attention = 5, attention + 2 * width * gated
         split = attention * model.hidden_size + inner * width * model.intermediate_size
