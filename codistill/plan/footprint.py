@@ -86,8 +86,8 @@ class Footprint:
         self.hidden = sum(weights[name].numel() for name in hidden)
         state = self.hidden * len(keys("hidden")) + (self.count - self.hidden) * len(keys("table"))
         self.process = _CPU_PROCESS_BYTES if on_cpu else _GPU_PROCESS_BYTES
-        self.loss_chunks = _TRITON_CHUNKS if spec.execution.compiled else 1
-        lowers = spec.execution.compiled and spec.precision == "bf16" and self.model.unpadded
+        self.loss_chunks = _TRITON_CHUNKS if spec.execution.fused else 1
+        lowers = spec.execution.fused and spec.precision == "bf16" and self.model.unpadded
         self.residual = 2 if lowers else 4  # The bytes of a value in the residual stream.
         if on_cpu:
             self.loss_chunks = best_ops(torch.device("cpu")).loss_chunks
@@ -211,10 +211,9 @@ class Footprint:
             residual, attention = 4 + bool(drops), width + (12 if drops else 16)
             inner -= gated and fused and width == 4
             weights = bool(drops) * (1 if fused else 5 if model.unpadded else 12)
-        elif fused:
-            residual, inner = self.residual, inner - gated
-        else:  # Dropout keeps its masks, and rotating makes new queries and keys.
-            residual, attention = 5, attention + 2 * width * gated
+        else:  # Only our own kernels keep no dropout mask. Any compiled gate keeps one value less.
+            residual = self.residual if fused else 5
+            inner -= gated and self.spec.execution.compiled
         split = attention * model.hidden_size + inner * width * model.intermediate_size
         split += weights * model.num_attention_heads * self.spec.data.max_length
         return 2 * (residual + width) * model.hidden_size + split / self.shards

@@ -161,7 +161,7 @@ def test_a_plan_for_gpus_that_are_not_here(dry_run, run):
     job = {"config_file": "base", "train_batch_size": 1 << 17, "max_steps": 9999}
     job["precision"] = "auto"
     large, small = (dry_run(**job, gpus=gpus) for gpus in ("16xH100", "16xA100-40GB"))
-    assert "1 × 16 rank(s), on H100 in bf16, compiled and replayed" in large and not run.exists()
+    assert "1 × 16 rank(s), on H100 in bf16, compiled" in large and not run.exists()
     assert accumulation(small) > accumulation(large) > 1 and "warning" not in large + small
     assert 79 / 3 < sizes(large, "memory")[0] / 2**30 < 79
     assert "is an assumption" in large and "(measured)" not in large

@@ -89,5 +89,5 @@ def compare(rank, words, most):
 def test_the_plan_is_a_little_above_what_is_allocated(base_options, run, model, recomputes, most):
     options = base_options | {"config_file": model, "checkpoint_activations": recomputes}
     options |= {"train_batch_size": 2048, "max_steps": 100, "precision": "bf16"}
-    words = flags(**options, output_dir=run, dry_run=True, gpus="1xH100")
+    words = flags(**options, output_dir=run, dry_run=True, gpus="1xH100", compile=True)
     Ranks(1, compare, words, most).succeeds()
