@@ -1,8 +1,8 @@
 """Time `prepare` against the tokenizers library alone and datatrove, on one core and in CPU time.
 
-    python benchmarks/prepare.py race TEXT WORK --megabytes 30
-    python benchmarks/prepare.py grow TEXT WORK --megabytes 500 5000
-    python benchmarks/prepare.py leak TEXT WORK --megabytes 10
+    python benchmarks/preparing.py race TEXT WORK --megabytes 30
+    python benchmarks/preparing.py grow TEXT WORK --megabytes 500 5000
+    python benchmarks/preparing.py leak TEXT WORK --megabytes 10
 
 The corpus is JSON Lines. `race` takes TEXT's own text, once. `grow` needs more than there is, so
 it makes documents of stretches of eight words from all over TEXT. WORK is removed at the end.
