@@ -26,7 +26,7 @@ from codistill.training.builders import hidden_matrices
 # A process that has trained with torch. On a GPU it is a guess at what CUDA and NCCL take.
 _CPU_PROCESS_BYTES, _GPU_PROCESS_BYTES = 410 << 20, 2 << 30
 # Freed blocks are not all used again. In glibc's heap that is much worse for those whose size
-# changes from batch to batch. These factors were fitted to runs on CPUs.
+# changes from batch to batch. These factors come from runs on CPUs.
 _FRAGMENTATION = 1.15
 _CPU_BATCH_FRAGMENTATION = {"fp32": 1.4, "bf16": 2.6, "fp16": 2.6}
 _TRITON_CHUNKS = 8  # As `TritonOps.loss_chunks`, which only a machine with a GPU can import.
@@ -173,14 +173,16 @@ class Footprint:
         if teacher and self.spec.runs_teacher:
             activations += self._layer(teacher.config) / 2
 
-        models = 1 + len(self.peers) + config.distill.exchanges_logits + bool(teacher)
+        dense = config.distill.exchanges_logits and not config.distill.compact
+        models = 1 + len(self.peers) + dense + bool(teacher)
         logits = 12 * models * self._logits(tokens)
         if config.distill.exchanges_logits:  # They are kept from their sending until the loss.
-            copies = 1 if config.distill.compact else config.num_teams
+            copies = config.num_teams if dense else 1
             logits += self.width * copies * self._logits(tokens, math.inf)
         elif self.loss_chunks > 1 and models <= 2 and config.parallel.tensor_parallel_size == 1:
             logits = self.width * models * self._logits(tokens, self.loss_chunks)  # In place.
-        waste = _CPU_BATCH_FRAGMENTATION[self.spec.precision] if self.on_cpu else 1
+        if self.on_cpu and self.spec.data.pairs:  # Their batches vary in size.
+            activations *= _CPU_BATCH_FRAGMENTATION[self.spec.precision]
 
         # The decoder's gradient is made apart, and each model's decoder is padded as it is cast.
         tables = _tables(model) / config.parallel.tensor_parallel_size
@@ -190,7 +192,7 @@ class Footprint:
             weights += 2 * (self._local(model) - tables) * (self.width == 2)
         if config.parallel.fsdp:  # The embeddings and a layer are whole, with their gradients.
             weights += 4 * (tables + 4 * (self.count - _tables(model)) / depth / self.shards)
-        return _FRAGMENTATION * (waste * (activations * tokens + logits) + weights)
+        return _FRAGMENTATION * (activations * tokens + logits + weights)
 
     def _exchange(self) -> float:
         """Between steps: the weights that come and go, or an outer step's copies of the change."""
