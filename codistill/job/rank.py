@@ -26,6 +26,7 @@ from codistill.job.output import build_output
 from codistill.job.text import prepare_on
 from codistill.metrics.trackers import TrackerSink, unsent_rows
 from codistill.ops import choose_ops
+from codistill.options.fields import values
 from codistill.plan.footprint import Machine
 from codistill.plan.forecast import check_memory
 from codistill.plan.micro_batch import with_micro_batch
@@ -159,9 +160,10 @@ def _with_checked_step(spec: RunSpec, device: torch.device) -> RunSpec:
     """Kernels are compiled for whatever GPU and versions are here, so they must prove right."""
     if not spec.execution.compiled or spec.resume.state.step >= spec.stop_step:
         return spec
+    flags = {name: values(spec.config)[name] for name in ("optimizer", "checkpoint_activations")}
     for model in (each for each in dict.fromkeys(spec.models.configs) if each.unpadded):
         try:
-            error = step_error(model, device, spec.precision, spec.execution)
+            error = step_error(model, device, spec.precision, spec.execution, **flags)
             fault = f"was off by {error:.0%}" if error > STEP_TOLERANCE else None
         except Exception as failure:  # Triton's errors have no class in common.
             fault = f"failed with {failure!r:.200}"

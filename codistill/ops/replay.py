@@ -5,6 +5,7 @@ such tensors or return them. Its Python runs once for each shape, and never agai
 """
 
 import dataclasses
+import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -56,6 +57,7 @@ class Replayed:
             # Smaller shapes fit in the memory of larger ones, but not the other way round.
             torch.cuda.synchronize()
             self._recordings.clear()
+            gc.collect()  # A graph that the collector destroyed during a capture would spoil it.
             torch.cuda.empty_cache()
             self._pool, self._largest = torch.cuda.graph_pool_handle(), size
         inputs = _cloned(inputs)

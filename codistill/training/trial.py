@@ -59,7 +59,7 @@ class Trial:
 
 
 def step_error(
-    config: BertConfig, device: torch.device, precision: str, execution: Execution
+    config: BertConfig, device: torch.device, precision: str, execution: Execution, **flags: Any
 ) -> float:
     """How far three steps of this `execution` are from the reference's, run eagerly in fp32.
 
@@ -76,7 +76,7 @@ def step_error(
 
     def results(ops: Ops, precision: str, replays: bool) -> list[Tensor]:
         choose_ops(device, ops)
-        trial = Trial(copy.deepcopy(model), device, precision, replays, loss_scale=128.0)
+        trial = Trial(copy.deepcopy(model), device, precision, replays, loss_scale=128.0, **flags)
         batches = [trial.batch(random_rows(n, 4, length, config.vocab_size, 0.2)) for n in range(3)]
         losses = [trial.module.step(batch, 1e-5).losses for batch in batches]
         trial.module.loss_on(batches[0].micro_batches[0])
