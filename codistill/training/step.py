@@ -111,9 +111,8 @@ class TrainModule:
             for exchange in self._exchanges.values():
                 exchange.step()
 
-        totals = self._team_sum(
-            torch.cat((figures[1:], figures.new_full((1,), self._newly_sent())))
-        )
+        sent = figures.new_full((1,), self._newly_sent())
+        totals = self._team_sum(torch.cat((figures[1:], sent)))
         shards, grad_norm = self.replica.dims.layer_shards, figures[0]
         ideal = data.flops / shards / self._peak_flops if self._peak_flops else 0.0
         tokens = self._counts[_TOKENS] // shards
@@ -175,7 +174,9 @@ class TrainModule:
 
     def _settle_targets(self, batch: Batch) -> Hashable:
         def outputs(heads: Sequence[str]) -> dict[str, Any]:
-            return {head: logits for head, logits in self.model(batch).items() if head in heads}
+            # The step's own pass must get the dropout masks that it would get without this one.
+            with torch.random.fork_rng([] if self.device.type == "cpu" else [self.device]):
+                return {head: each for head, each in self.model(batch).items() if head in heads}
 
         sources = self.distillations.values()
         with autocast(self.device, self.precision):

@@ -86,7 +86,8 @@ def test_no_recipe_trains_as_fast_does_and_an_extended_run_as_a_long_one(
     train(**options, output_dir=tmp_path / "long").succeeds()
     options |= {"recipe": None}
     job = train(**options | {"max_steps": 12}, steps_this_run=4).succeeds()
-    assert re.search(r"(59|60|61)% masked, falling to (14|15|16)%", job.output)
+    high, low = map(int, re.search(r"(\d+)% masked, falling to (\d+)%", job.output).groups())
+    assert high - low == 45 and low == pytest.approx(15, abs=2)  # The rows are few and short.
     train(**options).succeeds()
     assert_identical(weights(run), weights(tmp_path / "long"))
 

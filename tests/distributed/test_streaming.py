@@ -23,9 +23,9 @@ SLICED = STREAM | {"num_teams": 3, "diloco_reduce_scatter": True}
 
 
 def print_matrices(rank):
-    def counted(stack, dtype, usual=muon.orthogonalise):
+    def counted(stack, usual=muon.orthogonalise):
         print("matrices:", len(stack), flush=True)
-        return usual(stack, dtype)
+        return usual(stack)
 
     muon.orthogonalise = counted
 
