@@ -127,7 +127,8 @@ def _model(preset: str) -> BertConfig:
 
 
 def _check_step(preset: str, execution: Execution, device: torch.device, precision: str) -> Outcome:
-    error = step_error(_model(preset), device, precision, execution)
+    tokens = 0 if device.type == "cpu" else 256 * 128
+    error = step_error(_model(preset), device, precision, execution, tokens)
     return (
         error <= STEP_TOLERANCE,
         f"error {error:.1e}, of {STEP_TOLERANCE:.0e} allowed, in {precision}",

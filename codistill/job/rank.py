@@ -1,6 +1,7 @@
 """A rank's life: join the job, agree on the run's spec, and train."""
 
 import dataclasses
+import gc
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
@@ -161,12 +162,14 @@ def _with_checked_step(spec: RunSpec, device: torch.device) -> RunSpec:
     if not spec.execution.compiled or spec.resume.state.step >= spec.stop_step:
         return spec
     flags = {name: values(spec.config)[name] for name in ("optimizer", "checkpoint_activations")}
+    tokens = spec.config.data.train_batch_size // spec.dp_size * spec.data.max_length
     for model in (each for each in dict.fromkeys(spec.models.configs) if each.unpadded):
         try:
-            error = step_error(model, device, spec.precision, spec.execution, **flags)
+            error = step_error(model, device, spec.precision, spec.execution, tokens, **flags)
             fault = f"was off by {error:.0%}" if error > STEP_TOLERANCE else None
         except Exception as failure:  # Triton's errors have no class in common.
             fault = f"failed with {failure!r:.200}"
+        gc.collect()  # The trial holds its memory through cycles.
         if fault:
             note = f"the step runs eagerly, since a trial of the compiled one {fault}"
             return dataclasses.replace(spec, execution=Execution(), notes=[*spec.notes, note])

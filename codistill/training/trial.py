@@ -30,8 +30,8 @@ from codistill.training.step import StepBatch
 
 ALONE = Teams(1, 0, 1, 0, None, None)  # type: ignore[arg-type]
 STEP_TOLERANCE = 0.1
-"""Of `step_error`. Rounding to bf16 alone gives 0.01 to 0.03."""
-_FIRST_WORD = 5
+"""Of `step_error`. On a CPU, rounding to bf16 alone gives about 0.01."""
+_FIRST_WORD, _MOST_TOKENS = 5, 1 << 14
 
 
 class Trial:
@@ -59,17 +59,24 @@ class Trial:
 
 
 def step_error(
-    config: BertConfig, device: torch.device, precision: str, execution: Execution, **flags: Any
+    config: BertConfig,
+    device: torch.device,
+    precision: str,
+    execution: Execution,
+    tokens: int,
+    **flags: Any,
 ) -> float:
     """How far three steps of this `execution` are from the reference's, run eagerly in fp32.
 
     That is the largest relative error in a loss, or in a matrix's mean gradient. The model has two
     layers and no dropout, so this also compiles the kernels that peers and evaluations will need.
-    It leaves those kernels chosen.
+    It leaves those kernels chosen. `torch.compile` tunes them for the first batch that it sees, so
+    give about as many `tokens` as a real one has.
     """
     rates = {each.name: 0.0 for each in dataclasses.fields(config) if "dropout" in each.name}
     config = dataclasses.replace(config, num_hidden_layers=2, **rates)  # type: ignore[arg-type]
     length = min(96, config.max_length)
+    shape = max(4, min(tokens, _MOST_TOKENS) // length), length, config.vocab_size
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         model = build_model(config)
@@ -77,7 +84,7 @@ def step_error(
     def results(ops: Ops, precision: str, replays: bool) -> list[Tensor]:
         choose_ops(device, ops)
         trial = Trial(copy.deepcopy(model), device, precision, replays, loss_scale=128.0, **flags)
-        batches = [trial.batch(random_rows(n, 4, length, config.vocab_size, 0.2)) for n in range(3)]
+        batches = [trial.batch(random_rows(seed, *shape, 0.2)) for seed in range(3)]
         losses = [trial.module.step(batch, 1e-5).losses for batch in batches]
         trial.module.loss_on(batches[0].micro_batches[0])
         state = trial.module.optimizer.state_dict()

@@ -69,7 +69,7 @@ def test_no_later_batch_or_peer_is_compiled_for(kind, monkeypatch):
     monkeypatch.setattr("codistill.ops._chosen", {})
     importlib.reload(inductor_ops)
     config = parse_config(CONFIGS[kind] | {"vocab_size": 101}, "test")
-    assert step_error(config, CPU, "bf16", Execution(compiled=True)) < STEP_TOLERANCE
+    assert step_error(config, CPU, "bf16", Execution(compiled=True), tokens=0) < STEP_TOLERANCE
     config = dataclasses.replace(config, num_hidden_layers=5)
     trial, peer = Trial(build_model(config), CPU, "bf16"), build_model(config).requires_grad_(False)
     trial.module.step(trial.batch(random_rows(0, 4, 40, 101)), 0.01)
