@@ -4,8 +4,6 @@ oneDNN makes a kernel for each new shape. With AMX, that can take several times 
 it. So the rows go in whole blocks, those left over are padded to one more, and the shapes repeat.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -35,27 +33,9 @@ def weight_gradient(upstream: Tensor, x: Tensor) -> Tensor:
     return total
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` for a matrix `x`, as autocast would run it."""
-    return _Linear.apply(x.bfloat16(), weight.bfloat16(), None if bias is None else bias.bfloat16())
-
-
 def _blocks(matrix: Tensor) -> list[Tensor]:
     whole, missing = len(matrix) - len(matrix) % BLOCK_ROWS, -len(matrix) % BLOCK_ROWS
     if not missing:
         return [matrix]
     last = F.pad(matrix[whole:], (0, 0, 0, missing))
     return [matrix[:whole], last] if whole else [last]
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return matmul(x, weight.T, bias)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        d_bias = upstream.sum(0) if ctx.needs_input_grad[2] else None
-        return matmul(upstream, weight), weight_gradient(upstream, x), d_bias

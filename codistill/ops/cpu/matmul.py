@@ -33,6 +33,13 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(left, right.T, bias)
 
 
+def weight_gradient(upstream: Tensor, x: Tensor) -> Tensor:
+    """`upstream.T @ x`, where no gradient is needed."""
+    if x.dtype == torch.bfloat16:
+        return blocked_matmul.weight_gradient(upstream, x)
+    return matmul(upstream.T, x)
+
+
 def library_for(left: Tensor, right: Tensor) -> AbstractContextManager[None]:
     """Around any other of torch's products of these two, such as one that works in place."""
     return _onednn() if _suits_onednn(left, right) and _stays_fp32() else nullcontext()
@@ -41,7 +48,7 @@ def library_for(left: Tensor, right: Tensor) -> AbstractContextManager[None]:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for a matrix `x`."""
     if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16:
-        return blocked_matmul.linear(x, weight, bias)
+        return _Linear.apply(*(t if t is None else t.bfloat16() for t in (x, weight, bias)))
     return (_Linear.apply if _suits_onednn(x, weight.T) else F.linear)(x, weight, bias)
 
 
@@ -88,4 +95,4 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
         d_bias = upstream.sum(0) if ctx.needs_input_grad[2] else None
-        return matmul(upstream, weight), matmul(upstream.T, x), d_bias
+        return matmul(upstream, weight), weight_gradient(upstream, x), d_bias

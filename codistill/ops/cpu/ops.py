@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from codistill.ops.cpu import blocked_matmul, kernels, matmul
+from codistill.ops.cpu import kernels, matmul
 from codistill.ops.cpu.attention import attend
 from codistill.ops.cpu.dropout import dropout, heads_mask, keep_factor
 from codistill.ops.reference import Heads, Objective, Ops, Scores, joined_parameters, rotated
@@ -22,14 +22,11 @@ class CpuOps(Ops):
         return matmul.matmul(left, right, bias)
 
     def weight_gradient(self, total: Tensor, upstream: Tensor, x: Tensor, add: bool) -> None:
-        if x.dtype == torch.bfloat16:
-            part = blocked_matmul.weight_gradient(upstream, x)[: len(total)]
-            (total.add_ if add else total.copy_)(part)
-        elif x.dtype == total.dtype:
+        if x.dtype == total.dtype:
             with matmul.library_for(upstream.T, x):
                 total.addmm_(upstream[:, : len(total)].T, x, beta=int(add))
         else:
-            super().weight_gradient(total, upstream, x, add)
+            (total.add_ if add else total.copy_)(matmul.weight_gradient(upstream, x)[: len(total)])
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         return dropout(x, rate) if rate else x
