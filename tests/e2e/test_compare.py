@@ -120,7 +120,8 @@ def test_a_comparison_is_stopped_continued_and_drawn(recipe, tmp_path, assets, p
     logged = [rows(folder, team, "eval_mlm_loss")[-1]["eval_mlm_loss"] for team in (0, 1)]
     assert run["loss"][-1] == pytest.approx(sum(logged) / 2, abs=1e-5)
     tested = [
-        printed("evaluate", folder, f"--team={n}", "--input_file", assets / "phase2") for n in "01"
+        printed("evaluate", folder, f"--team={n}", "--step=6", "--input_file", assets / "phase2")
+        for n in "01"
     ]
     expected = sum(json.loads(text)["eval_mlm_loss"] for text in tested) / 2
     assert run["test_loss"] == pytest.approx(expected) and 0 < apart["disagreement"] <= 1
