@@ -6,7 +6,7 @@ from codistill.models.attention import SelfAttention
 from codistill.models.base import Bert, Layer, MaskedLMHead
 from codistill.models.batch import Batch
 from codistill.models.families import ClassicConfig
-from codistill.models.modules import Dropout, Linear
+from codistill.models.modules import Dropout, Embedding, Linear
 from codistill.ops import ops_for
 
 
@@ -50,10 +50,10 @@ class ClassicBert(Bert):
     def __init__(self, config: ClassicConfig) -> None:
         super().__init__(config)
         width = config.hidden_size
-        self.words = nn.Embedding(config.vocab_size, width)
-        self.positions = nn.Embedding(config.max_position_embeddings, width)
+        self.words = Embedding(config.vocab_size, width)
+        self.positions = Embedding(config.max_position_embeddings, width)
         types = config.type_vocab_size
-        self.segments = nn.Embedding(types, width) if types else None
+        self.segments = Embedding(types, width) if types else None
         self.embedding_norm = _norm(config)
         self.embedding_dropout = Dropout(config.hidden_dropout_prob)
         self.layers = nn.ModuleList(ClassicLayer(config) for _ in range(config.num_hidden_layers))

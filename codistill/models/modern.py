@@ -8,7 +8,7 @@ from codistill.models.attention import SelfAttention
 from codistill.models.base import Bert, Layer, MaskedLMHead
 from codistill.models.batch import Batch
 from codistill.models.families import ModernConfig
-from codistill.models.modules import Dropout, Linear
+from codistill.models.modules import Dropout, Embedding, Linear
 from codistill.ops import ops_for
 from codistill.ops.reference import rotary_table
 
@@ -64,7 +64,7 @@ class ModernBert(Bert):
 
     def __init__(self, config: ModernConfig) -> None:
         super().__init__(config)
-        self.words = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.words = Embedding(config.vocab_size, config.hidden_size)
         self.embedding_norm = _norm(config)
         self.embedding_dropout = Dropout(config.embedding_dropout)
         self.layers = nn.ModuleList(ModernLayer(config, n) for n in range(config.num_hidden_layers))
