@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from codistill.checkpoint.card import Card, Scores, write_card
 from codistill.checkpoint.huggingface import write_folder
 from codistill.checkpoint.loading import SavedModel
 from codistill.checkpoint.names import encoder_prefix, to_transformers
@@ -13,10 +14,14 @@ from codistill.storage.outputs import output_folder
 from codistill.storage.urls import Location
 
 
-def export(saved: SavedModel, place: Location) -> None:
-    """Every saved weight is written, and a head that was not saved is left out."""
+def export(saved: SavedModel, place: Location, *scores: Scores) -> None:
+    """Every saved weight is written, and a head that was not saved is left out.
+
+    The model card has the `scores`, after any that the run or an earlier card knows.
+    """
     with exit_on_signal(), output_folder(place) as scratch:
         _write(saved, scratch)
+        write_card(scratch, Card.of_model(saved).scored(*scores))
 
 
 def _write(saved: SavedModel, folder: Path) -> None:
