@@ -8,20 +8,34 @@ from codistill.checkpoint.loading import SavedModel
 from codistill.checkpoint.names import encoder_prefix, to_transformers
 from codistill.data.tokenizer.vocabulary import Vocabulary
 from codistill.distributed.host import exit_on_signal
-from codistill.errors import logger
+from codistill.errors import InputError, logger
 from codistill.models.families import BertConfig, ModernConfig, RobertaConfig
 from codistill.storage.outputs import output_folder
 from codistill.storage.urls import Location
 
 
-def export(saved: SavedModel, place: Location, *scores: Scores) -> None:
+def export(
+    saved: SavedModel, place: Location, *scores: Scores, onnx: bool = False, int8: bool = False
+) -> list[str]:
     """Every saved weight is written, and a head that was not saved is left out.
 
-    The model card has the `scores`, after any that the run or an earlier card knows.
+    The model card has the `scores`, after any that the run or an earlier card knows. `onnx` adds
+    a graph, and `int8` a quantised one too. The result says what their checks measured.
     """
+    if int8 and saved.vocabulary is None:
+        raise InputError(
+            f"--int8 needs a tokenizer, but {saved.origin} has none; pass --vocab_file"
+        )
+    checks = []
     with exit_on_signal(), output_folder(place) as scratch:
         _write(saved, scratch)
-        write_card(scratch, Card.of_model(saved).scored(*scores))
+        if onnx or int8:
+            from codistill.checkpoint.onnx_export import write_onnx
+
+            checks = write_onnx(saved, scratch, int8)
+        section = ["## ONNX", *checks] if checks else []
+        write_card(scratch, Card.of_model(saved).scored(*scores), section)
+    return checks
 
 
 def _write(saved: SavedModel, folder: Path) -> None:
