@@ -22,8 +22,8 @@ from codistill.checkpoint.loading import open_model
 from codistill.eval.progress import Progress
 from codistill.experiments.scoring import build_finetuner
 from codistill.finetuning.config import FinetuneConfig, TaskConfig
+from codistill.finetuning.measuring import measure
 from codistill.finetuning.tasks import Split, Task, read_task
-from codistill.finetuning.train import measure
 from codistill.storage.hub import locate
 
 FILES = {

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from codistill.api.functions import Run as Run
+    from codistill.api.functions import distill as distill
     from codistill.api.functions import finetune as finetune
     from codistill.api.functions import prepare as prepare
     from codistill.api.functions import train as train
     from codistill.api.hf_trainer import attach as attach
-    from codistill.distill.codistiller import Codistiller as Codistiller
-    from codistill.distill.folder import SharedFolder as SharedFolder
+    from codistill.codistillation.codistiller import Codistiller as Codistiller
+    from codistill.codistillation.folder import SharedFolder as SharedFolder
     from codistill.distributed.collectives import flat_dist_call as flat_dist_call
     from codistill.distributed.teams import Teams as Teams
     from codistill.distributed.teams import split as split
@@ -20,13 +21,14 @@ if TYPE_CHECKING:
     from codistill.sync.streaming import StreamingDiLoCo as StreamingDiLoCo
 
 _HOMES = {
-    "Codistiller": "distill.codistiller",
+    "Codistiller": "codistillation.codistiller",
     "DiLoCo": "sync.diloco",
     "Run": "api.functions",
-    "SharedFolder": "distill.folder",
+    "SharedFolder": "codistillation.folder",
     "StreamingDiLoCo": "sync.streaming",
     "Teams": "distributed.teams",
     "attach": "api.hf_trainer",
+    "distill": "api.functions",
     "finetune": "api.functions",
     "flat_dist_call": "distributed.collectives",
     "fused_kd_loss": "losses",

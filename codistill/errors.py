@@ -20,6 +20,10 @@ class InputError(ValueError):
     """A fault that the user can fix. Commands print its message without a traceback."""
 
 
+class Diverged(InputError):
+    """A model gave values that are not finite."""
+
+
 @cache
 def warn_once(message: str) -> None:
     logger.warning(message)

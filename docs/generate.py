@@ -46,7 +46,7 @@ Text = StrPath | Sequence[StrPath | float]
 
 def keywords_module() -> str:
     text = KEYWORDS_INTRO
-    for name in ("prepare", "train", "finetune"):
+    for name in ("prepare", "train", "distill", "finetune"):
         text += f"\n\nclass {name.title()}Flags(TypedDict, total=False):\n"
         for flag, field in options.offered(import_module(f"codistill.cli.{name}").Config).items():
             if "positional" not in field.metadata:
@@ -73,17 +73,18 @@ def keyword_type(field: Field) -> str:
 def flags_page() -> Iterator[str]:
     yield from ("# Commands and flags", NOTICE, FLAGS_INTRO)
     described: dict[str, str] = {}
-    for name in COMMANDS:
+    for name in sorted(COMMANDS, key=lambda name: name not in ("prepare", "train")):
         command = import_module(f"codistill.cli.{name.replace('-', '_')}")
         yield f"## codistill {name}"
         yield markdown(re.split(r"\n\nFor example", command.__doc__ or "")[0])
         members = options.members(command.Config)
-        own = [field for field in members if not options.is_part(field)]
+        taken = list(options.offered(command.Config).values())
+        own = [field for field in members if field in taken]
         yield from flag_list(own, name, described)
         for part in filter(options.is_part, members):
-            if offered := options.offered(part.type):
+            if offered := [each for each in options.fields(part.type).values() if each in taken]:
                 yield f"### {part.type.__doc__}"
-                yield from flag_list(offered.values(), name, described)
+                yield from flag_list(offered, name, described)
 
 
 def flag_list(fields: Iterable[Field], command: str, described: dict[str, str]) -> Iterator[str]:

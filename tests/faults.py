@@ -41,8 +41,8 @@ def before_step(step, victim, action, rank):
 
     def patched(self, rate, inner=Trainer._step):
         if self.state.step + 1 == step:
-            if self.writer:
-                self.writer.wait()
+            for own in filter(None, (member.writer for member in self.members)):
+                own.wait()
             if rank == victim:
                 action()
         inner(self, rate)

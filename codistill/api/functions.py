@@ -6,19 +6,28 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass
 from pathlib import Path
-from typing import Any, TypeVar, Unpack
+from typing import Any, Literal, TypeVar, Unpack
 
-from codistill.api.keywords import FinetuneFlags, Paths, PrepareFlags, StrPath, TrainFlags
+from codistill.api.keywords import (
+    DistillFlags,
+    FinetuneFlags,
+    Paths,
+    PrepareFlags,
+    StrPath,
+    TrainFlags,
+)
 from codistill.api.process import run_command
 from codistill.cli import export as export_command
 from codistill.cli import finetune as finetune_command
 from codistill.config import TrainConfig
+from codistill.config.distill import DistillRunConfig
 from codistill.data.prepare.config import PrepareConfig
 from codistill.errors import InputError, did_you_mean
 from codistill.metrics.jsonl import metrics_files, rows_until
 from codistill.options.fields import fields, value_type
 from codistill.storage.copies import local_copy
 from codistill.storage.files import read_json
+from codistill.storage.store import Store
 from codistill.storage.urls import location
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,16 +54,24 @@ class Run:
         chosen = files.values() if team is None else [files[team]]
         return [row for path in chosen for row in rows_until(path, 1 << 63)]
 
+    def results(self) -> dict[str, dict[str, float]]:
+        """The table with which `distill` ended: the teacher's row, and then each student's."""
+        if found := Store(location(os.fspath(self))).read_json("results.json"):
+            return found["models"]
+        raise InputError(f"{os.fspath(self)} is not a finished run of distill")
+
     def export(
         self,
         output_dir: str | os.PathLike[str],
         *,
         team: int | None = None,
         step: int | None = None,
+        format: Literal["transformers", "onnx"] | None = None,
+        int8: bool | None = None,
     ) -> Path | str:
         """Write a folder that transformers loads, from the best team and step by default."""
         flags = {"model": self, "output_dir": output_dir, "team": team, "step": step}
-        return _call("export", export_command.Config, flags)
+        return _call("export", export_command.Config, flags | {"format": format, "int8": int8})
 
 
 def _takes(config: type, types: type) -> Callable[[Function], Function]:
@@ -100,6 +117,18 @@ def train(**flags: Unpack[TrainFlags]) -> Run:
     the job saves a snapshot before `KeyboardInterrupt` is raised. A second one ends it at once.
     """
     return Run(_call("train", TrainConfig, flags))
+
+
+@_takes(DistillRunConfig, DistillFlags)
+def distill(teacher: StrPath, **flags: Unpack[DistillFlags]) -> Run:
+    """Do what `codistill distill` does, and return the run. The same call again resumes it.
+
+        run = codistill.distill("my/classifier", num_layers=2, text="texts", output_dir="run")
+        print(run.results())
+
+    The keywords are the command's flags, and are treated as `train` treats its own.
+    """
+    return Run(_call("distill", DistillRunConfig, {"teacher": teacher, **flags}))
 
 
 @_takes(finetune_command.Config, FinetuneFlags)

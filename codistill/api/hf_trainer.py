@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from codistill.codistillation.codistiller import Codistiller
 from codistill.data.seeds import derive_seed
-from codistill.distill.codistiller import Codistiller
 from codistill.distributed.teams import Teams
 from codistill.errors import InputError, logger
 from codistill.storage.local import atomic, safetensors_path

@@ -8,7 +8,7 @@ from codistill.checkpoint.config import CheckpointConfig
 from codistill.checkpoint.migrate import migrated
 from codistill.checkpoint.resume import ResumePoint
 from codistill.checkpoint.snapshot import Snapshot
-from codistill.distill.config import DistillConfig
+from codistill.codistillation.config import DistillConfig
 from codistill.errors import InputError
 from codistill.optim.config import ScheduleConfig
 from codistill.options.fields import build, fields

@@ -21,9 +21,10 @@ class InitConfig:
     """Model"""
 
     config_file: Path | None = free(
-        "the model's JSON or a preset's name, or one for each team with commas between",
+        "the model's JSON or a preset's name; several make a family, or are one for each team",
         None,
         common=True,
+        joins=True,
     )
     init_checkpoint: str | None = option(
         "start from this run, Hugging Face model or older checkpoint, or its URL", None, common=True

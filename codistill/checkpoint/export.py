@@ -28,7 +28,7 @@ def export(
         )
     checks = []
     with exit_on_signal(), output_folder(place) as scratch:
-        _write(saved, scratch)
+        write_model(saved, scratch)
         if onnx or int8:
             from codistill.checkpoint.onnx_export import write_onnx
 
@@ -38,14 +38,18 @@ def export(
     return checks
 
 
-def _write(saved: SavedModel, folder: Path) -> None:
+def write_model(saved: SavedModel, folder: Path, max_length: int | None = None) -> None:
+    """`max_length` is for the tokenizer, if that is less than the model takes."""
     config, vocabulary = saved.config, saved.vocabulary
     tensors = to_transformers(saved.fitted(config) | saved.left_over(config), config)
     classes = _architectures(saved)
     if classes == [config.class_for("Model")] and not saved.task_head:
         tensors = {k.removeprefix(encoder_prefix(config)): v for k, v in tensors.items()}
-    extra = _token_ids(config, vocabulary) | saved.source_files.other_keys(config)
-    write_folder(folder, tensors, extra | config.to_json() | {"architectures": classes})
+    values = _token_ids(config, vocabulary) | config.to_json()
+    values |= saved.source_files.other_keys(config) | {"architectures": classes}
+    if "id2label" in values:  # An earlier task's count would override the names.
+        values.pop("num_labels", None)
+    write_folder(folder, tensors, values)
     saved.source_files.export(folder)
 
     if vocabulary is None:
@@ -53,7 +57,11 @@ def _write(saved: SavedModel, folder: Path) -> None:
             f"{saved.origin} has no vocabulary; pass --vocab_file to export a tokenizer too"
         )
         return
-    vocabulary.export(folder, config.max_length, token_types=bool(config.token_types))
+    if not max_length and (saved.task_head or saved.source_files.modules):  # It was trained so.
+        max_length = min(
+            vocabulary.settings.get("model_max_length") or config.max_length, config.max_length
+        )
+    vocabulary.export(folder, max_length or config.max_length, token_types=bool(config.token_types))
 
 
 def _architectures(saved: SavedModel) -> list[str]:

@@ -16,6 +16,7 @@ from codistill.checkpoint.huggingface import match_weights, read_folder
 from codistill.checkpoint.search import candidates
 from codistill.checkpoint.source import SourceFiles
 from codistill.checkpoint.task_head import TaskHead
+from codistill.checkpoint.task_model import embedder_shape, published, with_head
 from codistill.data.tokenizer.finding import find_vocabulary
 from codistill.data.tokenizer.vocabulary import Vocabulary
 from codistill.distributed.dtensor import fill_weights
@@ -24,7 +25,7 @@ from codistill.models.base import Bert
 from codistill.models.build import allocate, build_blank_model, build_meta_model
 from codistill.models.config import BertConfig
 from codistill.models.digest import fingerprint
-from codistill.models.families import ModernConfig
+from codistill.models.families import ModernConfig, TaskShape
 from codistill.storage.hub import locate
 
 _MOST_MAPPED_BYTES = 64 << 20
@@ -75,6 +76,36 @@ class SavedModel:
         return dataclasses.replace(
             self, weights=weights, source_files=self.source_files.without_task()
         )
+
+    def with_task(self, task: TaskShape) -> Self:
+        """With that head in place of those for pretraining, as far as its weights were saved."""
+        config = dataclasses.replace(self.config.without_next_sentence(), task=task)
+        weights = with_head(config, self.weights, self.source_files)
+        return dataclasses.replace(self, config=config, weights=weights)
+
+    def own_task(self) -> TaskShape:
+        """That of its classifier. Any other model is taken for an embedder."""
+        head, values = self.task_head, self.source_files.config
+        if head is None:
+            return embedder_shape(self.source_files, self.config.hidden_size, self.origin)
+        if not head.labels:
+            raise InputError(f"{self.origin} is {head}, which is not supported")
+        count, problem = len(head.labels), values.get("problem_type")
+        shape = TaskShape("classes", count)
+        if head.purpose == "ForTokenClassification":
+            return shape._replace(kind="tags")
+        if isinstance(self.config, ModernConfig):
+            shape = shape._replace(pooling=(values.get("classifier_pooling", "cls"),))
+        if problem == "regression":
+            return shape._replace(kind="scores")
+        if count == 1 or problem == "multi_label_classification":
+            return shape._replace(kind="odds")
+        return shape
+
+    def published(self) -> Self:
+        """The inverse of `with_task`."""
+        config, weights, source = published(self.config, self.weights, self.source_files)
+        return dataclasses.replace(self, config=config, weights=weights, source_files=source)
 
     def digest(self) -> str:
         """It is the same for the same weights, whatever files they came from."""
@@ -194,4 +225,5 @@ def _picked(pick: Pick) -> SavedModel:
         return source.weights_of(part) | weights
 
     weights, vocabulary = _MappedWeights(read(), read), find_vocabulary(snapshot.folder)
-    return SavedModel(str(snapshot.folder), config, weights, vocabulary, source, pick)
+    saved = SavedModel(str(snapshot.folder), config, weights, vocabulary, source, pick)
+    return saved.published() if config.task else saved

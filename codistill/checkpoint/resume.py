@@ -7,10 +7,10 @@ from pathlib import Path
 
 from codistill.checkpoint.config import CheckpointConfig
 from codistill.checkpoint.search import candidates, committed, newest_whole
-from codistill.checkpoint.snapshot import RUN_FILES, RunRecord, Snapshot, TrainState
+from codistill.checkpoint.snapshot import RUN_FILES, RunRecord, Snapshot, TrainState, stored_config
 from codistill.distributed.startup import Share, once
 from codistill.errors import InputError
-from codistill.models.config import BertConfig, parse_config
+from codistill.models.config import BertConfig
 from codistill.storage.copies import local_copy, named_as
 
 OtherFormat = Callable[[Path, int | None], tuple[Snapshot, list[str]] | None]
@@ -40,7 +40,7 @@ class ResumePoint:
             return self.snapshot.config(self.sources[team])
         every = self.snapshot.settings.get("models")
         values = every[team % len(every)] if every else self.snapshot.settings["model"]
-        return parse_config(values, str(self.snapshot.folder))
+        return stored_config(values, str(self.snapshot.folder))
 
 
 def find_resume_point(

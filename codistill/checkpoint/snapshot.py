@@ -17,6 +17,7 @@ from codistill.checkpoint.source import SOURCE_FILE
 from codistill.data.tokenizer.vocabulary import VOCABULARY_FILES
 from codistill.errors import InputError
 from codistill.models.config import BertConfig, parse_config
+from codistill.models.families import TaskShape
 from codistill.optim.config import ScheduleConfig
 from codistill.options.fields import build
 from codistill.storage.files import read_json
@@ -38,6 +39,8 @@ RUN_FILES = (
     *(f"snapshots/step-*/{name}" for name in (MARKER, UNFINISHED, *VOCABULARY_FILES)),
 )
 """What is downloaded of a run in a store before any of its snapshots is chosen."""
+
+_TASK = "task_shape"
 
 Kind = Literal["model", "state"]
 KINDS: tuple[Kind, ...] = ("model", "state")
@@ -140,7 +143,7 @@ class Snapshot:
 
     def config(self, team: int) -> BertConfig:
         every = self.settings.get("models") if self.num_teams > 1 else None
-        return parse_config(every[team] if every else self.settings["model"], str(self.folder))
+        return stored_config(every[team] if every else self.settings["model"], str(self.folder))
 
     @property
     def finished(self) -> bool:
@@ -183,7 +186,14 @@ def part_name(team: int, kind: Kind) -> str:
 
 def config_setting(config: BertConfig) -> dict[str, Any]:
     """A model as a snapshot's settings hold it."""
-    return {key: value for key, value in config.to_json().items() if key != "architectures"}
+    values = {key: value for key, value in config.to_json().items() if key != "architectures"}
+    return values | ({_TASK: json.loads(json.dumps(config.task))} if config.task else {})
+
+
+def stored_config(setting: dict[str, Any], origin: str) -> BertConfig:
+    config = parse_config({key: setting[key] for key in setting if key != _TASK}, origin)
+    task = TaskShape.parse(setting[_TASK]) if _TASK in setting else None
+    return dataclasses.replace(config, task=task)
 
 
 def snapshot_name(step: int) -> str:

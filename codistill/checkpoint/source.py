@@ -1,6 +1,7 @@
 """What training does not use of the model that it starts from, but an export should keep."""
 
 import dataclasses
+import io
 import json
 import zipfile
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from codistill.errors import InputError
@@ -51,7 +53,17 @@ class SourceFiles:
 
     @property
     def config(self) -> dict[str, Any]:
-        return json.loads(self.files.get(_CONFIG, b"{}"))
+        return self.json(_CONFIG)
+
+    def json(self, name: str) -> Any:
+        """What that file holds. One that is absent holds nothing."""
+        return parse_text(self.files.get(name, b"{}").decode("utf-8-sig"), json.loads, Path(name))
+
+    def module_weights(self, folder: str) -> dict[str, Tensor]:
+        if content := self.files.get(f"{folder}/model.safetensors"):
+            return safetensors.torch.load(content)
+        content = self.files.get(f"{folder}/pytorch_model.bin")
+        return torch.load(io.BytesIO(content), "cpu", weights_only=True) if content else {}
 
     @property
     def modules(self) -> list[str]:
@@ -103,8 +115,10 @@ class SourceFiles:
     def other_keys(self, config: BertConfig) -> dict[str, Any]:
         """The keys of the source's config that `config` does not decide."""
         values = self.config
-        if values.get("model_type", "bert") != config.model_type or not config.unpadded:
+        if values.get("model_type", "bert") != config.model_type:
             return {}
+        if not config.unpadded:  # It has every key of the model that it was read from.
+            return {key: value for key, value in lasting_keys(values).items() if key in _OF_A_TASK}
         decided = {*config.json_fields(), *config.spelling, *_RESPELT}
         return {key: value for key, value in lasting_keys(values).items() if key not in decided}
 

@@ -14,6 +14,7 @@ from codistill.errors import MEMORY_REMEDY, InputError, did_you_mean, explain, l
 from codistill.options.flags import check_urls, overridden
 
 COMMANDS = {
+    "distill": "make a smaller classifier, tagger, cross-encoder, embedder or masked LM",
     "prepare": "turn text into a vocabulary and training shards",
     "train": "pretrain, as one team or several",
     "check": "test and time this machine's devices",
@@ -57,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        trains = name in ("train", "compare")
+        trains = name in ("train", "distill", "compare")
         message = explain(error, MEMORY_REMEDY if trains else "use a smaller batch or model")
         if message is None:
             raise

@@ -43,9 +43,12 @@ def run(argv: Sequence[str]) -> None:
         for flag in sorted(changed(config.task).keys() & {"encoding", "encoding_errors"}):
             no_effect(flag, "Parquet and Arrow files are always UTF-8")
     with exit_on_signal(), output_folder(config.output_dir) as scratch:
+        from codistill.checkpoint.card import Card, Scores, public_name, write_card
+        from codistill.checkpoint.export import write_model
         from codistill.experiments.scoring import build_finetuner
+        from codistill.finetuning.measuring import baseline, measure
         from codistill.finetuning.own_head import left_behind
-        from codistill.finetuning.train import baseline, idle_options, measure
+        from codistill.job.finetune import idle_options
 
         finetuner = build_finetuner(config.open(), config.finetune)
         for flag, reason in idle_options(config.finetune, finetuner.saved, task).items():
@@ -54,12 +57,15 @@ def run(argv: Sequence[str]) -> None:
         if left := left_behind(finetuner.saved):
             logger.warning(f"a classifier does not use {abridged(left)}, so the result lacks them")
         guesses = finetuner.predict(model, task)
-        results = measure(task, guesses) | {
+        results = (scores := measure(task, guesses)) | {
             "baseline": baseline(task),
             "train_rows": len(task.train.texts),
             "eval_rows": len(task.eval.texts),
         }
-        model.export(scratch, finetuner.vocabulary(task), finetuner.max_length)
+        write_model(model.published(), scratch, finetuner.max_length)
+        files = task.train.path, task.eval.path
+        card = Card.of_command("finetune", config.model, files, changed(config))
+        write_card(scratch, card.scored(Scores(scores, public_name(task.eval.path))))
         pairs = zip(task.eval.labels, guesses, strict=True)
         lines = (json.dumps({"label": label, "prediction": guess}) + "\n" for label, guess in pairs)
         write_text(scratch / "predictions.jsonl", "".join(lines))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from codistill.errors import InputError, did_you_mean
-from codistill.options.fields import fields, from_text, value_type
+from codistill.options.fields import fields, from_text, value_type, withheld
 from codistill.options.layers import Layer, Origin
 from codistill.options.presets import find_preset, listed_paths
 from codistill.storage.files import parse_text, read_text
@@ -44,6 +44,7 @@ class Recipe:
 
     def checked(self, kind: type, table: Mapping[str, Any]) -> dict[str, Any]:
         known = {k: v for k, v in fields(kind).items() if "positional" not in v.metadata}
+        known = {name: field for name, field in known.items() if name not in withheld(kind)}
         values: dict[str, Any] = {}
         for key, value in table.items():
             if key not in known or key in ("recipe", "dialect"):

@@ -67,7 +67,7 @@ def run(argv: Sequence[str]) -> None:
 def _name_idle_flags(config: Config, models: "list[SavedModel]", suite: "Suite") -> None:
     """A flag has an effect if it has one on any model and task."""
     from codistill.finetuning.tasks import Task
-    from codistill.finetuning.train import idle_options
+    from codistill.job.finetune import idle_options
 
     tasks = [task for task in suite.values() if isinstance(task, Task)]
     if config.suite.max_pairs and len(tasks) == len(suite):

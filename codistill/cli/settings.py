@@ -43,50 +43,63 @@ def resolve_settings(
     said = translate(argv)
     typed = read_flags(TrainConfig, said.flags, "train", about)
     dialect = Layer(said.origin, read_flags(TrainConfig, said.defaults, "train").values)
-    recipes = open_recipes(typed)
-    command = [*_recipe_layers(recipes, typed), typed]
+    command = [*_recipe_layers(TrainConfig, typed), typed]
     chosen = Settings(TrainConfig, command)
     check_required(chosen, "train")
     if bool(chosen.values.get("text")) == bool(chosen.values.get("input_file")):
         raise InputError(
             "give either --text, or --input_file for prepared shards (see codistill train --help)"
         )
-
-    stored = _find_stored(chosen)
-    _check_removed(chosen, stored, report)
-    begun = _stored_layer(stored, chosen)
-    layers = [dialect, begun, *_recipe_layers(recipes, typed, stored, begun), typed]
-    settings = Settings(TrainConfig, [*_implied_layers(Settings(TrainConfig, layers)), *layers])
-    _note_kept(settings, chosen, report)
-    _mix_inputs(settings, given_values(argv, "--input_file"), stored, report)
-    _choose_length(settings, report)
-    _fit_fragments(settings)
+    settings = layered(TrainConfig, [dialect], typed, _implied_layers, argv, report)
     if not keep_idle:
         settings.drop_idle(report)
     with naming_origins(settings.origins):
         config = build(TrainConfig, settings.values | {"origins": settings.origins})
-        config = _with_ranks(config)
-        config = _as_meant(config, said, [dialect, *command])
+        config = _as_meant(with_ranks(config), said, [dialect, *command])
     for note in said.notes:
         report(note)
     return config
 
 
+def layered(
+    kind: type[TrainConfig],
+    first: Sequence[Layer],
+    typed: Layer,
+    implied: Callable[[Settings], list[Layer]],
+    argv: Sequence[str],
+    report: Report,
+) -> Settings:
+    """`implied` gives the lowest layers, from what the others have chosen."""
+    chosen = Settings(kind, [*_recipe_layers(kind, typed), typed])
+    check_required(chosen, kind.command)
+    stored = _find_stored(chosen)
+    _check_removed(chosen, stored, report)
+    begun = _stored_layer(kind, stored, chosen)
+    layers = [*first, begun, *_recipe_layers(kind, typed, stored, begun), typed]
+    settings = Settings(kind, [*implied(Settings(kind, layers)), *layers])
+    _note_kept(settings, chosen, report)
+    _mix_inputs(settings, given_values(argv, "--input_file"), stored, report)
+    _choose_length(settings, report)
+    _fit_fragments(settings)
+    return settings
+
+
 def _recipe_layers(
-    recipes: Sequence[Recipe],
+    kind: type[TrainConfig],
     typed: Layer,
     stored: "StoredOptions | None" = None,
     begun: Layer | None = None,
 ) -> list[Layer]:
     """A preset that the stored run names may have changed since, so the run's values stand."""
-    tops = [recipe.layer(TrainConfig) for recipe in recipes]
-    phase2 = Settings(TrainConfig, [*tops, typed]).values.get("phase2")
+    recipes = open_recipes(typed)
+    tops = [recipe.layer(kind) for recipe in recipes]
+    phase2 = Settings(kind, [*tops, typed]).values.get("phase2")
     layers = []
     for recipe, top in zip(recipes, tops, strict=True):
-        table = recipe.layer(TrainConfig, "phase2")  # A slip in it should stop phase 1 too.
+        table = recipe.layer(kind, "phase2")  # A slip in it should stop phase 1 too.
         own = [top, table] if phase2 else [top]
         if stored and begun and _names(stored, recipe):
-            names = _overridden_by(own)
+            names = _overridden_by(kind, own)
             if phase2 and stored.phase == 1:
                 names -= table.values.keys()
             own.append(Layer(STORED, {k: v for k, v in begun.values.items() if k in names}))
@@ -94,8 +107,8 @@ def _recipe_layers(
     return layers
 
 
-def _overridden_by(layers: Sequence[Layer]) -> set[str]:
-    known, names = fields(TrainConfig), {name for layer in layers for name in layer.values}
+def _overridden_by(kind: type[TrainConfig], layers: Sequence[Layer]) -> set[str]:
+    known, names = fields(kind), {name for layer in layers for name in layer.values}
     names |= {other for name in names for other in known[name].metadata.get("replaces", ())}
     return names | {"max_steps"} if names & {*_LENGTHS} else names
 
@@ -132,12 +145,15 @@ def _check_removed(chosen: Settings, stored: "StoredOptions | None", report: Rep
                 report(message)
 
 
-def _stored_layer(stored: "StoredOptions | None", chosen: Settings) -> Layer:
+def _stored_layer(
+    kind: type[TrainConfig], stored: "StoredOptions | None", chosen: Settings
+) -> Layer:
     """What decided the run's course, as far as it had any effect and this job can take it over."""
     if stored is None:
         return Layer(STORED, {})
     known = {name: value for name, value in stored.values.items() if name in chosen.fields}
-    left = set(Settings(TrainConfig, [Layer(STORED, known)]).idle())
+    known |= {name: tuple(value) for name, value in known.items() if isinstance(value, list)}
+    left = set(Settings(kind, [Layer(STORED, known)]).idle())
     if stored.phase == 1 and chosen.values.get("phase2"):
         left |= _OF_ONE_PHASE
     if known.get("num_teams") == 1:  # A team that has trained alone may gain peers.
@@ -164,6 +180,9 @@ def _implied_layers(chosen: Settings) -> list[Layer]:
     elif now.masked_lm_prob:
         highest = DataConfig.extra_masking + 0.15
         imply("--masked_lm_prob", extra_masking=max(0.0, round(highest - now.masked_lm_prob, 6)))
+    models = len(presets.listed_paths(now.config_file)) if now.config_file else 1
+    if models > 1 and not chosen.values.keys() & {"num_teams", "diloco_steps", "exchange_dir"}:
+        imply("--config_file", online_distillation="family", num_teams=models)
     if now.phase2:
         imply("--phase2", extra_masking=0.0)
     if now.text:
@@ -224,7 +243,7 @@ def _fit_fragments(settings: Settings) -> None:
         settings.add(Layer(Origin("--diloco_steps"), {"diloco_fragments": now.diloco_steps}))
 
 
-def _with_ranks(config: TrainConfig) -> TrainConfig:
+def with_ranks(config: TrainConfig) -> TrainConfig:
     if config.gpus is not None and (count := read_gpus(config.gpus)[0]):
         if config.origin("num_ranks") == COMMAND_LINE and config.parallel.num_ranks != count:
             raise InputError(f"--gpus {config.gpus} makes {count} ranks, so leave --num_ranks out")

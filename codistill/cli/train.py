@@ -32,4 +32,4 @@ def run(argv: Sequence[str]) -> None:
     config = parse_train_config(argv, notes.append)
     from codistill.job.launch import launch
 
-    launch(config, argv, notes)
+    launch(config, ["train", *argv], notes)

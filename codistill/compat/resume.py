@@ -11,11 +11,11 @@ from codistill.checkpoint.config import CheckpointConfig
 from codistill.checkpoint.huggingface import match_weights
 from codistill.checkpoint.search import committed
 from codistill.checkpoint.snapshot import Kind, Snapshot, TrainState, config_setting
+from codistill.codistillation.config import DistillConfig
 from codistill.compat.checkpoint import Checkpoint, checkpoint_files
 from codistill.compat.loading import LegacyHints
 from codistill.compat.names import from_legacy
 from codistill.compat.tensorflow import find_prefix
-from codistill.distill.config import DistillConfig
 from codistill.errors import InputError, abridged
 from codistill.models.config import BertConfig
 

@@ -124,7 +124,8 @@ class DataConfig:
     @cached_property
     def sources(self) -> list[str]:
         """The names between commas, unless the whole names some files."""
-        whole = self.input_file
+        if not (whole := self.input_file):
+            return []
         if "," not in whole or Path(whole).exists() or glob.glob(whole, recursive=True):
             return [whole]
         return [os.path.expanduser(name) for name in map(str.strip, whole.split(",")) if name]

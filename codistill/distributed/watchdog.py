@@ -32,6 +32,19 @@ _LEAD_SECONDS = 5.0
 """How far a team may run ahead. The others must be able to catch up within a grace period."""
 
 
+class Unwatched:
+    """What stands for a watchdog in a process that trains alone, outside any job."""
+
+    def waiting_for(self, activity: str) -> None:
+        return
+
+    def may_begin(self, step: int) -> bool:
+        return True
+
+    def stop_here(self) -> None:
+        return
+
+
 class Watchdog:
     def __init__(self, context: DistContext, timeout: float) -> None:
         self.context, self.timeout = context, timeout

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from codistill.codistillation.config import MODE_ALIASES
 from codistill.compat.config import UNUSED
 from codistill.config import TRAINED, TrainConfig
-from codistill.distill.config import MODE_ALIASES
 from codistill.errors import InputError, did_you_mean, logger
 from codistill.options.fields import values
 from codistill.options.flags import resolve

@@ -18,7 +18,7 @@ from codistill.errors import InputError
 from codistill.eval.progress import Progress
 from codistill.finetuning.rows import TokenRow, encode_texts, inference_batches, pack
 from codistill.finetuning.tasks import Split
-from codistill.finetuning.train import Diverged, Finetuner, vocabulary_of
+from codistill.job.finetune import Finetuner, diverged, vocabulary_of
 from codistill.losses.logits import row_chunks
 from codistill.models.base import Bert
 from codistill.ops.transfer import send
@@ -68,7 +68,7 @@ def judge(finetuner: Finetuner, pairs: MinimalPairs, progress: Progress) -> dict
         model.to(finetuner.device), list(places), vocabulary.special_ids["mask"], progress
     )
     if not scores.isfinite().all():
-        raise Diverged(finetuner.saved.origin)
+        raise diverged(finetuner.saved.origin)
     good, bad = scores[[places[tuple(row.ids)] for row in rows]].view(-1, 2).T
     right = ((good - bad).sign() / 2 + 0.5).split(list(map(len, pairs.paradigms.values())))
     each = {name: float(part.mean()) for name, part in zip(pairs.paradigms, right, strict=True)}

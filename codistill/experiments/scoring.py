@@ -17,14 +17,15 @@ from codistill.data.seeds import derive_seed
 from codistill.distributed.config import RuntimeConfig
 from codistill.distributed.runtime import configure_runtime
 from codistill.distributed.teams import accelerator
-from codistill.errors import InputError, logger
+from codistill.errors import Diverged, InputError, logger
 from codistill.eval.progress import Progress
 from codistill.experiments.minimal_pairs import MinimalPairs, judge
 from codistill.experiments.scores import FORMAT_VERSION, SCORES, Scores, TaskSummary, Trial
 from codistill.experiments.suite import Suite
 from codistill.finetuning.config import FinetuneConfig
+from codistill.finetuning.measuring import baseline, measure
 from codistill.finetuning.tasks import Task
-from codistill.finetuning.train import Diverged, Finetuner, baseline, measure, vocabulary_of
+from codistill.job.finetune import Finetuner, vocabulary_of
 from codistill.models.build import build_model
 from codistill.models.digest import digest
 from codistill.options.fields import values

@@ -12,7 +12,7 @@ from codistill.errors import InputError, abridged
 Columns = Mapping[str, Sequence[Any]]
 
 _TEXT = re.compile(
-    r"(text|sentence|question)([ _]?[12ab])?|#[12] string|premise|hypothesis|passage|"
+    r"(text|sentence|question)([ _]?[12ab])?|#[12] string|premise|hypothesis|passage|query|"
     r"tokens?|words?|form"
 )
 _SECOND_TEXT = re.compile(r"(\D2|[ _]b)$|#2|hypothesis")
@@ -80,7 +80,7 @@ def infer_text_columns(columns: Columns, label: str, path: Path) -> list[str]:
     others = [name for name in columns if name != label and not _IDENTIFIER.fullmatch(folded(name))]
     named = [name for name in others if _TEXT.fullmatch(folded(name))]
     prose = [name for name in others if name not in named and _is_prose(columns[name])]
-    if isinstance(columns[label][0], list):
+    if label and isinstance(columns[label][0], list):
         lists = [name for name in named if isinstance(columns[name][0], list)]
         named, prose = (lists, []) if lists else (named, prose)
     found = others if len(others) == 1 else named or prose

@@ -24,11 +24,9 @@ QUICK_TASKS, QUICK_STEPS, QUICK_PAIRS = ("banking77", "sst2", "ud_ewt"), 100, 50
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskConfig:
-    """The task"""
+class TableConfig:
+    """How a task's files are read."""
 
-    train_file: Path = option("labelled rows, as CSV, TSV, JSON Lines, Parquet or CoNLL")
-    eval_file: Path = option("other labelled rows, on which the model is measured")
     text_column: tuple[str, ...] = option(
         "a column's name or number, or two for pairs (default: inferred)", ()
     )
@@ -49,11 +47,8 @@ class TaskConfig:
     decimal: Literal["point", "comma"] | None = option(
         "the decimal mark of scores (default: inferred)", None
     )
-    encoding: str | None = option(ENCODING_HELP, None)
-    encoding_errors: EncodingErrors = option(ENCODING_ERRORS_HELP, "strict")
 
     def __post_init__(self) -> None:
-        check_encoding(self.encoding)
         if self.delimiter is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise InputError("--delimiter takes one character other than a quote, or tab")
         if len(self.text_column) > 2:
@@ -64,6 +59,20 @@ class TaskConfig:
     @property
     def separator(self) -> str:
         return "\t" if self.delimiter in ("tab", "\\t") else self.delimiter or ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskConfig(TableConfig):
+    """The task"""
+
+    train_file: Path = option("labelled rows, as CSV, TSV, JSON Lines, Parquet or CoNLL")
+    eval_file: Path = option("other labelled rows, on which the model is measured")
+    encoding: str | None = option(ENCODING_HELP, None)
+    encoding_errors: EncodingErrors = option(ENCODING_ERRORS_HELP, "strict")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_encoding(self.encoding)
 
 
 @dataclass(frozen=True, kw_only=True)

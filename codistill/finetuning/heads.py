@@ -1,53 +1,51 @@
-"""Each family's head for a task, built and named as transformers has it."""
+"""Giving a model the head that a task needs, and describing that head to transformers."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import dataclasses
+import json
 from typing import Any
 
-import torch
-from torch import Tensor
+from codistill.checkpoint.huggingface import match_weights
+from codistill.checkpoint.loading import SavedModel
+from codistill.checkpoint.source import SourceFiles
+from codistill.finetuning.own_head import unusual_head
+from codistill.finetuning.rows import for_split_words
+from codistill.finetuning.tasks import Task
+from codistill.models.build import build_meta_model
+from codistill.models.families import ModernConfig, TaskShape
 
-from codistill.models.families import DistilBertConfig, ModernConfig, RobertaConfig
-from codistill.ops.reference import ACTIVATIONS
-
-
-@dataclass(frozen=True)
-class Head:
-    """Pooling, an optional dense layer with its activation and norm, dropout, and a classifier."""
-
-    names: Mapping[str, str]
-    """transformers' name for each of the layers that it has: dense, norm and classifier."""
-    dropout: float
-    input_dropout: float = 0.0
-    activation: Callable[[Tensor], Tensor] = torch.tanh
-    pretrained: Mapping[str, str] = field(default_factory=dict)
-    """The pretraining heads' layers from which these start, if the saved model has them."""
-    dense_bias: bool = True
-    mean_pooling: bool = False
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    """What transformers' config needs, to build the same head."""
+_PROBLEMS = {"regression": "regression", "classification": "single_label_classification"}
 
 
-def head_for(config: Any, tagging: bool, pooling: str) -> Head:
-    """Only the modern encoder has a choice of `pooling`."""
-    if isinstance(config, ModernConfig):
-        return Head(
-            {"dense": "head.dense", "norm": "head.norm", "classifier": "classifier"},
-            0.0,
-            activation=ACTIVATIONS[config.classifier_activation],
-            pretrained={"dense": "mlm.dense", "norm": "mlm.norm"},
-            dense_bias=config.classifier_bias,
-            mean_pooling=pooling == "mean" and not tagging,
-            settings={"classifier_pooling": pooling},
-        )
-    rate = config.hidden_dropout_prob
-    if tagging:
-        return Head({"classifier": "classifier"}, rate)
-    if isinstance(config, RobertaConfig):
-        names = {"dense": "classifier.dense", "classifier": "classifier.out_proj"}
-        return Head(names, rate, input_dropout=rate)
-    if isinstance(config, DistilBertConfig):
-        names = {"dense": "pre_classifier", "classifier": "classifier"}
-        return Head(names, 0.2, activation=torch.relu)
-    names = {"dense": "bert.pooler.dense", "classifier": "classifier"}
-    return Head(names, rate, pretrained={"dense": "pooler"})
+def with_head_for(task: Task, saved: SavedModel) -> SavedModel:
+    """Its own head, if it has one. A new one's layers start from any that pretraining has left."""
+    if saved.task_head:
+        shape, values = saved.own_task(), saved.source_files.config
+        shape = shape._replace(kind="scores") if task.kind == "regression" else shape
+    else:
+        shape, values = _new_head(task, saved)
+    source = SourceFiles({"config.json": json.dumps(values).encode()})
+    model = dataclasses.replace(saved, source_files=source).with_task(shape)
+    blank = build_meta_model(model.config).state_dict()
+    weights = {k: v for k, v in model.weights.items() if k in blank and v.shape == blank[k].shape}
+    if match_weights(weights, model.config, saved.origin)[1] and saved.task_head:
+        raise unusual_head(saved)
+    if model.vocabulary and task.kind == "tagging":
+        model = dataclasses.replace(model, vocabulary=for_split_words(model.vocabulary))
+    return dataclasses.replace(model, weights=weights, pick=None)
+
+
+def _new_head(task: Task, saved: SavedModel) -> tuple[TaskShape, dict[str, Any]]:
+    """With what transformers' config needs, to build the same head."""
+    shape, names = TaskShape("classes", len(task.label_names)), task.label_names
+    if task.kind != "classification":
+        shape = shape._replace(kind="tags" if task.kind == "tagging" else "scores")
+    values = {
+        "model_type": saved.config.model_type,
+        "architectures": [saved.config.class_for(shape.purpose)],
+        "problem_type": _PROBLEMS.get(task.kind),
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: at for at, name in enumerate(names)},
+    }
+    if isinstance(saved.config, ModernConfig):  # Nothing has taught its first token to sum up.
+        return shape._replace(pooling=("mean",)), values | {"classifier_pooling": "mean"}
+    return shape, values

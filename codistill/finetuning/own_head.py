@@ -33,13 +33,13 @@ def left_behind(saved: SavedModel) -> list[str]:
     return saved.source_files.modules + weights
 
 
-def own_labels(saved: SavedModel, task: Task) -> list[str]:
+def own_labels(saved: SavedModel, task: Task, remedy: str = _NEW_HEAD) -> list[str]:
     """The task's names for the classes of the model's head, in the model's order."""
     head, problem = saved.task_head, saved.source_files.config.get("problem_type")
     assert head is not None
     if problem == "multi_label_classification":
-        raise InputError(f"{saved.origin} gives a row several labels, and not one; {_NEW_HEAD}")
-    unit, remedy = "Token" if task.kind == "tagging" else "Sequence", _NEW_HEAD
+        raise InputError(f"{saved.origin} gives a row several labels, and not one; {remedy}")
+    unit = "Token" if task.kind == "tagging" else "Sequence"
     if head.purpose == f"For{unit}Classification":
         if names := _matched(head.labels, task, problem):
             return names

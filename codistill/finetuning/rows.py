@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
-from itertools import chain
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -14,6 +15,7 @@ from codistill.data.tokenizer.vocabulary import Vocabulary
 from codistill.errors import warn_once
 from codistill.finetuning.tasks import Split
 from codistill.models.batch import Batch
+from codistill.models.families import BertConfig
 
 _ROWS_AT_ONCE = 64
 
@@ -23,6 +25,10 @@ class TokenRow(NamedTuple):
     segments: list[int]
     marked: Sequence[int] = ()
     """The positions at which the model predicts, if it predicts for tokens."""
+    tags: Sequence[int] = ()
+    """The right class at each of those, if that is known."""
+    label: float = math.nan
+    """The row's class or score. An embedder's is its likeness to the row before."""
 
 
 def for_split_words(vocabulary: Vocabulary) -> Vocabulary:
@@ -96,6 +102,32 @@ def encode_words(split: Split, vocabulary: Vocabulary, max_length: int) -> list[
     if extra := len(rows) - sum(map(bool, split.texts)):
         warn_once(f"{split.path}: sentences are split {extra:,} time(s) to fit {max_length} tokens")
     return rows
+
+
+def encode_split(
+    split: Split, config: BertConfig, vocabulary: Vocabulary, max_length: int
+) -> list[TokenRow]:
+    """As the model of `config` reads them. An embedder gets a row for each text of a pair."""
+    assert config.task is not None
+    if config.task.kind == "tags":
+        return encode_words(split, for_split_words(vocabulary), max_length)
+    if config.task.kind == "embedding":
+        split = dataclasses.replace(split, texts=[[text] for row in split.texts for text in row])
+    return encode_texts(split, vocabulary, max_length, bool(config.token_types))
+
+
+def with_labels(rows: Sequence[TokenRow], labels: Sequence[float]) -> list[list[TokenRow]]:
+    """Samples, from a label for each row, for each marked token, or for each two rows."""
+    if rows[0].marked:
+        tags = grouped(labels, (len(row.marked) for row in rows))
+        return [[row._replace(tags=own)] for row, own in zip(rows, tags, strict=True)]
+    samples = zip(grouped(rows, [len(rows) // len(labels)] * len(labels)), labels, strict=True)
+    return [[*others, last._replace(label=label)] for (*others, last), label in samples]
+
+
+def grouped(values: Iterable[Any], sizes: Iterable[int]) -> list[list[Any]]:
+    remaining = iter(values)
+    return [list(islice(remaining, size)) for size in sizes]
 
 
 def longest_first(rows: Sequence[TokenRow], chosen: Sequence[int]) -> list[int]:

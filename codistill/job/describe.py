@@ -8,7 +8,7 @@ from codistill.spec.averaging import choose_averaging
 from codistill.spec.data import TrainingData
 from codistill.spec.run import RunSpec
 from codistill.spec.start import one_start
-from codistill.spec.teacher import hidden_weight, teacher_divergence
+from codistill.spec.teacher import teacher_divergence
 from codistill.teacher.spec import TeacherSpec
 from codistill.training.builders import build_schedule
 
@@ -28,12 +28,14 @@ def describe(spec: RunSpec, device: str) -> str:
     flat_steps = config.schedule.flat_steps
     flat = f"flat until step {flat_steps[-1]:,}, " if flat_steps else ""
     every = f"a snapshot every {saving.every:,} steps"
-    held_out = sum(part.size for part in spec.held_out)
+    held_out = len(spec.data.tests.rows) if spec.data.tests else sum(p.size for p in spec.held_out)
+    sources = _sources(spec.data, steps * batch, config.data.extra_masking)
+    times = "on the same" if config.distill.family else "×"
     lines = {
         "dialect": config.legacy.dialect,
-        "teams": f"{teams} × {size} rank(s), on {device} in {spec.precision}{layout}",
+        "teams": f"{teams} {times} {size} rank(s), on {device} in {spec.precision}{layout}",
         "exchange": _exchange(spec),
-        "global batch": f"{teams * batch:,} sequences: {batch:,} a team, "
+        "global batch": f"{config.groups * batch:,} sequences: {batch:,} a team, "
         f"as {accumulation} × {batch // spec.dp_size // accumulation} on each "
         + (f"group of {shards} ranks" if grouped else "rank"),
         "model": "; ".join(map(_model, configs)),
@@ -42,7 +44,7 @@ def describe(spec: RunSpec, device: str) -> str:
         "schedule": f"phase {saving.phase}, {steps:,} steps of {config.optimizer.name}: "
         f"warm-up to {schedule.peak:g} over {schedule.warmup * schedule.steps:,.0f}, "
         f"{flat}then decay of power {schedule.power:g}",
-        "shards": f"\n{'':14}".join(_sources(spec.data, steps * batch, config.data.extra_masking)),
+        "text" if config.has_task else "shards": f"\n{'':14}".join(sources),
         "held out": f"{held_out:,} rows" if held_out else "nothing",
         "output": f"{saving.output_dir}, {'no snapshots' if saving.skip_checkpoint else every}",
     }
@@ -53,12 +55,12 @@ def describe(spec: RunSpec, device: str) -> str:
 def _sources(data: TrainingData, samples: int, extra_masking: float) -> list[str]:
     lines = []
     for source, share in zip(data.sources, data.shares, strict=True):
-        masked = f"{source.masked:.0%} masked"
+        masked = f"{source.masked:.0%} masked, " * bool(source.masked)
         if extra_masking:
             at_first = min(1, source.masked + extra_masking)
-            masked = f"{at_first:.0%} masked, falling to {source.masked:.0%}"
+            masked = f"{at_first:.0%} masked, falling to {source.masked:.0%}, "
         lines.append(
-            f"{source.about}, {masked}, {f'{share:.0%} of the samples, ' * (share < 1)}"
+            f"{source.about}, {masked}{f'{share:.0%} of the samples, ' * (share < 1)}"
             f"{_rounded(samples * share / source.size)} epochs a team"
         )
     return lines
@@ -83,8 +85,10 @@ def _teacher(teacher: TeacherSpec, config: TrainConfig) -> str:
     loss = (
         f"{_DIRECTIONS[how.reverse]} at weight {how.weight:g}, temperature {how.temperature:g}"
         if teacher.heads
-        else f"hidden states at weight {hidden_weight(config, has_head=False):g}"
+        else f"hidden states at weight {teacher.hidden_weight:g}"
     )
+    if task := teacher.config.task:
+        loss = f"its {task.kind} at weight {how.weight:g}"
     return f"{teacher.origin} ({_model(teacher.config)}) in {teacher.precision}, {place}; {loss}"
 
 
@@ -105,6 +109,8 @@ def _exchange(spec: RunSpec) -> str:
 
 def _traffic(spec: RunSpec) -> str:
     config, exchange, classes = spec.config, spec.config.distill, spec.models.vocab_size
+    if exchange.family:
+        return "each model learns from the next larger"
     if exchange.compact:
         tokens = exchange.payload_size or default_tokens(exchange.payload, classes)
         size = row_bytes(exchange.payload, tokens, classes)
@@ -129,6 +135,8 @@ def _weights(spec: RunSpec) -> str:
         return f"from {spec.config.init.init_checkpoint}"
     if spec.config.teacher.init_teacher_layers:
         return f"from the teacher's layers {spec.config.teacher.init_teacher_layers}"
+    if spec.config.starts_trained:
+        return "cut out of the teacher"
     if spec.config.averages_between_jobs:
         return f"the other teams', or else fresh from seed {resume.state.seed}"
     if spec.config.num_teams > 1 and one_start(spec.config):

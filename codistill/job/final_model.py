@@ -1,13 +1,18 @@
-"""The `model` folder in which a run on `--text` leaves its best model."""
+"""The `model` folder in which a run on `--text`, or one of `distill`, leaves its models."""
 
+from functools import cache
 from pathlib import Path
 
+from codistill.checkpoint.card import Scores
 from codistill.checkpoint.export import export
 from codistill.checkpoint.loading import open_model
 from codistill.checkpoint.search import candidates
 from codistill.config import TrainConfig
+from codistill.config.distill import DistillRunConfig
 from codistill.errors import InputError
+from codistill.job.student_report import model_names, report
 from codistill.options.fields import values
+from codistill.spec.run import RunSpec
 from codistill.storage.outputs import holds, move_aside
 from codistill.storage.store import Store
 from codistill.storage.urls import Location, location
@@ -17,7 +22,8 @@ _INPUTS = ("init_checkpoint", "teacher", "tokenizer", "vocab_file", "config_file
 
 
 def exports(config: TrainConfig) -> bool:
-    return bool(config.data.text) and not config.checkpoint.skip_checkpoint
+    wanted = bool(config.data.text) or isinstance(config, DistillRunConfig)
+    return wanted and not config.checkpoint.skip_checkpoint
 
 
 def check_export_place(config: TrainConfig) -> None:
@@ -46,9 +52,17 @@ def set_export_aside(config: TrainConfig) -> None:
         print(f"moved the earlier export to {aside}", flush=True)
 
 
-def export_once(config: TrainConfig) -> None:
-    run = config.checkpoint.output
-    if not holds(run / _FOLDER, "config.json", "model.safetensors"):
-        export(best := open_model(str(run)), run / _FOLDER)
-        print(f"exported the best model: {best.pick}", flush=True)
-    print(f"{run / _FOLDER} holds the model, for transformers' from_pretrained", flush=True)
+def export_once(spec: RunSpec) -> None:
+    """A family has a subfolder for each model. Of other teams, the best stands for all."""
+    config, run = spec.config, spec.config.checkpoint.output
+    names = model_names(spec) if config.distill.family else [""]
+    models = cache(lambda team: open_model(str(run), team if config.distill.family else None))
+    scores: list[list[Scores]] = [[] for _ in names]
+    if isinstance(config, DistillRunConfig):
+        scores = [[each] for each in report(spec, list(map(models, range(len(names)))))]
+    for team, name in enumerate(names):
+        place = run / _FOLDER / name if name else run / _FOLDER
+        if not holds(place, "config.json", "model.safetensors"):
+            export(models(team), place, *scores[team])
+            print(f"exported the best model: {models(team).pick}", flush=True)
+        print(f"{place} holds the model, for transformers' from_pretrained", flush=True)

@@ -28,7 +28,7 @@ from codistill.storage.copies import local_copy, named_as
 
 
 def launch(config: TrainConfig, argv: Sequence[str], notes: Sequence[str] = ()) -> None:
-    """`argv` gives `config`, for any new ranks to parse. Only one process prints the `notes`."""
+    """`argv` is the command of `config`, for new ranks. Only one process prints the `notes`."""
     me, ranks, device = launched(), config.parallel.num_ranks or 1, accelerator()
     if me and me.world_size != ranks:
         raise InputError(f"--num_ranks is {ranks}, but the launcher started {me.world_size}")
@@ -46,7 +46,7 @@ def launch(config: TrainConfig, argv: Sequence[str], notes: Sequence[str] = ()) 
         return
     if not config.checkpoint.url:  # Refuse bad input once, and not on every rank.
         check_memory(build_run_spec(with_prepared_text(config), ranks, device), device, ranks)
-    launch_locally(["train", *argv], ranks)
+    launch_locally(argv, ranks)
 
 
 def _look(config: TrainConfig, ranks: int, device: torch.device, prints: bool) -> None:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from codistill.config import TrainConfig
-from codistill.options.fields import is_part, members, offered, values
+from codistill.options.fields import is_part, members, offered, values, withheld
 from codistill.options.layers import DEFAULT, Layer, Settings
 
 # A recipe cannot give the first two, and the others say what this command is to do.
@@ -14,12 +14,13 @@ _COMMENT_COLUMN = 44
 
 def as_toml(config: TrainConfig) -> str:
     every = values(config) | {"num_teams": config.num_teams}
-    idle = Settings(TrainConfig, [Layer(DEFAULT, every)]).idle()
+    idle = Settings(type(config), [Layer(DEFAULT, every)]).idle()
     if "distillation_loss" not in idle:
         every["distillation_loss"] = config.distill.loss_name
     lines = []
     for member in members(config):
-        names = list(offered(member.type)) if is_part(member) else [member.name]
+        own = offered(member.type) if is_part(member) else [member.name]
+        names = [name for name in own if name not in withheld(config)]
         if names and is_part(member):
             lines += ["", f"# {member.type.__doc__}"]
         for name in names:

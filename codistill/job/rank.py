@@ -46,12 +46,12 @@ _STOPPED_STATUS = 143  # As a shell gives for SIGTERM.
 
 def run_rank(config: TrainConfig) -> None:
     # The other ranks need not wait for the export.
-    if _train(config) and exports(config):
-        export_once(config)
+    if (spec := _train(config)) and exports(config):
+        export_once(spec)
 
 
-def _train(config: TrainConfig) -> bool:
-    """Whether this is the first rank of a job that has finished its phase.
+def _train(config: TrainConfig) -> RunSpec | None:
+    """Returns the spec on the first rank of a job that has finished its phase.
 
     A job that is told to stop exits here, so that no script takes its model for finished.
     """
@@ -64,10 +64,8 @@ def _train(config: TrainConfig) -> bool:
         watchdog.waiting_for("the other ranks to start")
         _check_same("option", {f"--{k}": v for k, v in config.as_json().items() if k != "seed"})
         config = dataclasses.replace(config, seed=gather(config.seed)[0])
-        students = config.team_size(context.world_size) * len(config.job_teams)
-        teams = split_first(
-            students, len(config.job_teams), config.parallel.tensor_parallel_size, timeout
-        )
+        students = config.team_size(context.world_size) * config.groups
+        teams = split_first(students, config.groups, config.parallel.tensor_parallel_size, timeout)
         stage_group = split_rest(students, config.parallel.layer_shards, timeout)
         if first:
             with named_as(named, run):
@@ -77,7 +75,7 @@ def _train(config: TrainConfig) -> bool:
 
         if first and exports(config):
             check_export_place(config)
-        if config.data.text:
+        if config.data.text and not config.has_task:
             config = prepare_on(output.tenders, config, watchdog)
         watchdog.waiting_for("the shards and snapshots to be checked")
         with named_as(named, run):
@@ -95,9 +93,10 @@ def _train(config: TrainConfig) -> bool:
                 print(f"{named}: phase {start.phase} has reached step {start.step}")
             if teams and teams.team_rank == 0:
                 watchdog.waiting_for("the trackers to take the rows that they lack")
-                _update_trackers(config, config.job_teams[teams.team], start.step)
+                for team in config.teams_of(teams.team):
+                    _update_trackers(config, team, start.step)
             output.finish()
-            return first and _finished(spec, start.step)
+            return spec if first and _finished(spec, start.step) else None
         if first:
             print(describe(spec, context.device.type).replace(str(run), str(named)), flush=True)
         output.claim(spec.record, start.step)
@@ -131,7 +130,7 @@ def _train(config: TrainConfig) -> bool:
             print(f"saved {saved}{more}" if wrote else f"stopped at step {end.step}", flush=True)
     if stopped:
         sys.exit(_STOPPED_STATUS)
-    return first and _finished(spec, end.step)
+    return spec if first and _finished(spec, end.step) else None
 
 
 def _update_trackers(config: TrainConfig, team: int, step: int) -> None:
@@ -163,7 +162,9 @@ def _with_checked_step(spec: RunSpec, device: torch.device) -> RunSpec:
         return spec
     flags = {name: values(spec.config)[name] for name in ("optimizer", "checkpoint_activations")}
     tokens = spec.config.data.train_batch_size // spec.dp_size * spec.data.max_length
-    for model in (each for each in dict.fromkeys(spec.models.configs) if each.unpadded):
+    # A task's head has no kernels of its own.
+    encoders = (dataclasses.replace(each, task=None) for each in spec.models.configs)
+    for model in (each for each in dict.fromkeys(encoders) if each.unpadded):
         try:
             error = step_error(model, device, spec.precision, spec.execution, tokens, **flags)
             fault = f"was off by {error:.0%}" if error > STEP_TOLERANCE else None

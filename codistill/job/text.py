@@ -48,7 +48,7 @@ def with_prepared_text(config: TrainConfig, elsewhere: Path | None = None) -> Tr
     New shards go in the run's folder, unless `elsewhere` is given.
     """
     data = config.data
-    if not data.text:
+    if not data.text or config.has_task:
         return config
     vocabulary, root = given_vocabulary(config), elsewhere or config.checkpoint.output_dir
     if vocabulary is None:

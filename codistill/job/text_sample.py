@@ -22,7 +22,8 @@ def with_sampled_text(config: TrainConfig, folder: Path) -> tuple[TrainConfig, l
     A run that has begun is held to its own text, so that is not sampled.
     """
     data, saving = config.data, config.checkpoint
-    if not data.text or saving.resume_from or (saving.output_dir / RUN_RECORD).exists():
+    begun = saving.resume_from or (saving.output_dir / RUN_RECORD).exists()
+    if not data.text or config.has_task or begun:
         return config, []
     reading = {name: values(data)[name] for name in ("text_key", "encoding", "encoding_errors")}
     sources = []

@@ -14,6 +14,7 @@ _SHOWN = {
     "loss": "loss {:.3f}",
     "mlm_loss": "mlm {:.3f}",
     "nsp_loss": "nsp {:.3f}",
+    "task_loss": "task {:.3f}",
     "distillation_loss": "distillation {:.3f}",
     "hidden_loss": "hidden {:.3f}",
     "peers_in_use": "{} peer(s)",

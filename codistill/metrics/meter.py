@@ -9,7 +9,7 @@ from torch import Tensor
 
 from codistill.metrics.timers import Timers
 
-LOSSES = ("mlm_loss", "nsp_loss", "peer_loss", "teacher_loss", "hidden_loss")
+LOSSES = ("mlm_loss", "nsp_loss", "peer_loss", "teacher_loss", "hidden_loss", "task_loss")
 
 
 class StepResult(NamedTuple):

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from codistill.losses import LazyLogits, Logits
+from codistill.losses import LazyLogits
 from codistill.models.batch import Batch
 from codistill.models.config import BertConfig
 from codistill.models.modules import Linear
+from codistill.models.task import TaskHead
 from codistill.ops import ops_for
 
 
@@ -94,7 +95,8 @@ class Bert(nn.Module):
 
     Calling it on a `Batch` gives logits by head: "mlm", a row for each masked token, and
     "nsp", a row for each sequence, if the model has that head. With `states` it also gives
-    "states", the encoder's last hidden state for every token.
+    "states", the encoder's last hidden state for every token. If its config has a task, its only
+    head is "task".
     """
 
     heads: tuple[str, ...]
@@ -107,15 +109,28 @@ class Bert(nn.Module):
         self.config = config
         self.checkpoint_activations = False
         self.vocab_embedding = VocabEmbedding()
+        self.task: TaskHead | None = None
 
-    def forward(self, batch: Batch, states: bool = False) -> dict[str, Logits]:
+    def forward(self, batch: Batch, states: bool = False) -> dict[str, Any]:
+        if self.task:
+            return self.finish(self.embed(batch), batch, range(len(self.layers)), states)
         words, table = self.vocab_embedding.embed(batch.input_ids, self.words.weight)
         weight, bias = self.mlm.decoder.weight if self.mlm.decoder else table, self.mlm.bias
-        wanted = batch.at_all_tokens() if states else batch
-        x = self.encode(self.first_states(words, batch), wanted, range(len(self.layers)))
-        outputs: dict[str, Any] = {"states": self.normalise(x)} if states else {}
-        outputs |= self.summarise(x.index_select(0, batch.outputs) if states else x, batch)
+        x = self.first_states(words, batch)
+        outputs: dict[str, Any] = self.finish(x, batch, range(len(self.layers)), states)
         return outputs | {"mlm": self.vocab_embedding.project(outputs["mlm"], weight, bias)}
+
+    def finish(self, x: Tensor, batch: Batch, layers: range, states: bool) -> dict[str, Tensor]:
+        """Run the last `layers` and the heads, up to the decoder's input."""
+        every = states or bool(self.task and self.task.reads_all_tokens)
+        x = self.encode(x, batch.at_all_tokens() if every else batch, layers)
+        outputs = {"states": self.normalise(x)} if states else {}
+        if self.task:
+            last = outputs["states"] if states else self.normalise(x)
+            return outputs | {"task": self.task(last, batch, every)}
+        if not self.heads:
+            return outputs
+        return outputs | self.summarise(x.index_select(0, batch.outputs) if every else x, batch)
 
     def final_states(self, batch: Batch) -> Tensor:
         """The encoder's last hidden states, for the tokens in `batch.outputs`."""
@@ -161,12 +176,23 @@ class Bert(nn.Module):
 
     def head_of(self, name: str) -> str | None:
         """The head to which the weight called `name` belongs, or None for the encoder's."""
-        return {"mlm": "mlm", "nsp": "nsp", "pooler": "nsp"}.get(name.partition(".")[0])
+        heads = {"mlm": "mlm", "nsp": "nsp", "pooler": "nsp", "task": "task"}
+        return heads.get(name.partition(".")[0])
+
+    def take_task(self) -> None:
+        """Replace the pretraining heads by the config's task."""
+        for head in self.heads:
+            self.remove_head(head)
+        self.task, self.heads = TaskHead(self.config), ("task",)
 
     def remove_head(self, head: str) -> None:
         self.heads = tuple(each for each in self.heads if each != head)
         for name in [name for name, _ in self.named_children() if self.head_of(name) == head]:
             setattr(self, name, None)
+
+    @property
+    def word_table(self) -> Tensor:
+        return self.words.weight
 
     @property
     def decoder(self) -> tuple[Tensor, Tensor | None]:

@@ -21,6 +21,9 @@ class Shape(NamedTuple):
     tokens: int
 
 
+PREDICTIONS, SEQUENCES, TOKENS = range(len(Shape._fields))  # A loss is a mean over one of them.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch(Sequences):
     """Every shape and index is worked out on the host, so the model never waits for a device."""

@@ -19,10 +19,11 @@ def build_meta_model(config: BertConfig) -> Bert:
     with torch.device("meta"):
         if isinstance(config, FallbackConfig):
             return FallbackBert(config)
-        if isinstance(config, ModernConfig):
-            return ModernBert(config)
-        assert isinstance(config, ClassicConfig)
-        return ClassicBert(config)
+        assert isinstance(config, ClassicConfig | ModernConfig)
+        model = ModernBert(config) if isinstance(config, ModernConfig) else ClassicBert(config)
+        if config.task:
+            model.take_task()
+        return model
 
 
 @cache

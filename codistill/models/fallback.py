@@ -9,12 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from codistill.errors import InputError, abridged
-from codistill.losses import Logits
 from codistill.models.base import Bert, VocabEmbedding
 from codistill.models.batch import Batch
 from codistill.models.fallback_config import FallbackConfig, quiet_transformers
 
-_PREFIX = "network."
+PREFIX = "network."
 _NEVER_READ = (r"\.position_ids$", r"\.token_type_ids$")
 
 
@@ -27,25 +26,41 @@ class FallbackBert(Bert):
     def __init__(self, config: FallbackConfig) -> None:
         super().__init__(config)
         self.layers = nn.ModuleList()
-        with quiet_transformers():
-            self.network = config.network_class(config.network_config())
-        self._aliases = {_PREFIX + name for name in _aliases(self.network)}
+        task, kind, settings = config.task, config.network_class, config.network_config()
+        with quiet_transformers() as transformers:
+            if task and task.kind != "embedding":  # It runs in transformers' class for the task.
+                name = config.class_for(task.purpose)
+                if not hasattr(transformers, name):
+                    raise InputError(f"transformers has no {name}")
+                kind, settings.num_labels = getattr(transformers, name), task.outputs
+                self.heads = ("task",)
+            self.network = kind(settings)
+        if task and task.kind == "embedding":
+            self.take_task()
+        self._aliases = {PREFIX + name for name in _aliases(self.network)}
         self.register_state_dict_post_hook(_drop_aliases)
         self.register_load_state_dict_post_hook(_excuse_aliases)
 
-    def forward(self, batch: Batch, states: bool = False) -> dict[str, Logits]:
-        outputs: dict[str, Logits] = {}
+    def forward(self, batch: Batch, states: bool = False) -> dict[str, Any]:
+        outputs: dict[str, Tensor] = {}
+        task = self.config.task
 
         def keep_outputs(encoder: nn.Module, arguments: Any, result: Any) -> None:
             """A head treats each token alone, so it is spared those that no loss reads."""
             x = _unpadded(result.last_hidden_state, batch)
             outputs.update({"states": x} if states else {})
-            result.last_hidden_state = x.index_select(0, batch.outputs)[None]
+            if not task:
+                result.last_hidden_state = x.index_select(0, batch.outputs)[None]
 
         if self.checkpoint_activations and not self.network.is_gradient_checkpointing:
             self.network.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.task:
+            x = self.final_states(batch.at_all_tokens())
+            return ({"states": x} if states else {}) | {"task": self.task(x, batch, True)}
         with self.network.base_model.register_forward_hook(keep_outputs):
             logits = self.network(**self._padded(batch)).logits
+        if task:
+            return outputs | {"task": _unpadded(logits, batch) if task.kind == "tags" else logits}
         return outputs | {"mlm": logits[0, batch.sequences :]}
 
     def final_states(self, batch: Batch) -> Tensor:
@@ -72,12 +87,16 @@ class FallbackBert(Bert):
     def head_of(self, name: str) -> str | None:
         if ".pooler." in name:  # Some encoders build one, though a masked LM never reads it.
             return "nsp"
-        return None if name.startswith(f"{_PREFIX}{self.network.base_model_prefix}.") else "mlm"
+        return None if name.startswith(f"{PREFIX}{self.network.base_model_prefix}.") else "mlm"
 
     def remove_head(self, head: str) -> None:
         self.heads, encoder = (), self.network.base_model
         for name in [name for name, part in self.network.named_children() if part is not encoder]:
             setattr(self.network, name, None)
+
+    @property
+    def word_table(self) -> Tensor:
+        return self.network.base_model.get_input_embeddings().weight
 
     def use_vocab_embedding(self, vocab_embedding: VocabEmbedding) -> None:
         """Its tables stay whole."""
@@ -98,7 +117,7 @@ def from_checkpoint(weights: Mapping[str, Tensor], config: FallbackConfig) -> di
         raise InputError(f"{abridged(misfits)} should have another shape")
     absent = {*found["missing_keys"], *_aliases(network)}
     loaded = network.state_dict()
-    ours = {_PREFIX + name: tensor for name, tensor in loaded.items() if name not in absent}
+    ours = {PREFIX + name: tensor for name, tensor in loaded.items() if name not in absent}
     # transformers does not report all that it leaves out.
     unreported = "|".join([*(network._keys_to_ignore_on_load_unexpected or ()), *_NEVER_READ])
     left = {*found["unexpected_keys"], *(name for name in weights if re.search(unreported, name))}
@@ -106,7 +125,7 @@ def from_checkpoint(weights: Mapping[str, Tensor], config: FallbackConfig) -> di
 
 
 def to_checkpoint(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(_PREFIX): t.contiguous().clone() for name, t in weights.items()}
+    return {name.removeprefix(PREFIX): t.contiguous().clone() for name, t in weights.items()}
 
 
 def _unpadded(x: Tensor, batch: Batch) -> Tensor:

@@ -3,7 +3,7 @@
 import dataclasses
 import reprlib
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from codistill.errors import InputError
 from codistill.ops.reference import ACTIVATIONS
@@ -18,6 +18,39 @@ _LARGEST = {
     "max_position_embeddings": 1 << 20,
     "type_vocab_size": 1 << 7,
 }
+
+
+class Dense(NamedTuple):
+    """A sentence-transformers module of that name."""
+
+    folder: str
+    outputs: int
+    bias: bool = True
+    activation: str = "Identity"
+    """Its class in `torch.nn`."""
+
+
+class TaskShape(NamedTuple):
+    """What a model gives in place of masked tokens."""
+
+    kind: Literal["classes", "tags", "scores", "odds", "embedding"]
+    """Each output of `odds` is the log-odds of a yes, as a cross-encoder's is."""
+    outputs: int
+    pooling: tuple[str, ...] = ("cls",)
+    dense: tuple[Dense, ...] = ()
+    normalize: bool = False
+
+    @property
+    def purpose(self) -> str:
+        """How the name of transformers' class for it ends."""
+        if self.kind == "embedding":
+            return "Model"
+        return f"For{'Token' if self.kind == 'tags' else 'Sequence'}Classification"
+
+    @classmethod
+    def parse(cls, stored: list[Any]) -> "TaskShape":
+        kind, outputs, pooling, dense, normalize = stored
+        return cls(kind, outputs, tuple(pooling), tuple(Dense(*each) for each in dense), normalize)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +71,8 @@ class BertConfig:
     max_position_embeddings: int = 512
     initializer_range: float = 0.02
     tie_word_embeddings: bool = True
+    task: TaskShape | None = None
+    """With this, the model has that head and none for pretraining. No config file sets it."""
 
     def __post_init__(self) -> None:
         for key, each in self.json_fields().items():
@@ -51,7 +86,8 @@ class BertConfig:
     @classmethod
     def json_fields(cls) -> dict[str, dataclasses.Field]:
         """The fields that a config file may set, by their keys there."""
-        return {cls.spelling.get(f.name, f.name): f for f in dataclasses.fields(cls) if f.init}
+        own = (each for each in dataclasses.fields(cls) if each.init and each.name != "task")
+        return {cls.spelling.get(each.name, each.name): each for each in own}
 
     def window(self, layer: int) -> int | None:
         """How far to each side a token sees in this layer, or None for its whole sequence."""

@@ -19,7 +19,8 @@ def linears(config: BertConfig, tokens: int, masked: int, rows: int) -> Iterator
             yield from ((tokens, width, 2 * width), (kept, width, width))
         yield from ((kept, width, width), (kept, inner, width))
         yield from [(kept, width, inner)] * (2 if isinstance(config, ModernConfig) else 1)
-    yield from ((masked, width, width), (masked, width, config.vocab_size))
+    if not config.task:
+        yield from ((masked, width, width), (masked, width, config.vocab_size))
     if getattr(config, "next_sentence_head", False):
         yield from ((rows, width, width), (rows, width, 2))
 

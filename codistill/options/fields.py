@@ -9,7 +9,7 @@ import operator
 import reprlib
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import MISSING, Field
 from functools import partial
 from pathlib import Path
@@ -51,6 +51,7 @@ def option(help: str, default: Any = MISSING, **traits: Any) -> Any:
         aliases     From other spellings of a choice to the stored one.
         positional  It has no flag.
         repeats     A second use of the flag adds to the first.
+        joins       Its one path may be given as several words, which commas then join.
         common      It is in the short help.
         when        A `Condition`. Where it does not hold, a value is dropped with a notice.
         needs       The same, but a value on the command line is refused.
@@ -81,7 +82,13 @@ def fields(kind: Any) -> dict[str, Field]:
 
 def offered(kind: Any) -> dict[str, Field]:
     """The options that a new run may take."""
-    return {name: field for name, field in fields(kind).items() if "removed" not in field.metadata}
+    known = (item for item in fields(kind).items() if item[0] not in withheld(kind))
+    return {name: field for name, field in known if "removed" not in field.metadata}
+
+
+def withheld(kind: Any) -> Set[str]:
+    """The options that a config has from its parts, but that its command does not take."""
+    return getattr(kind, "withheld", frozenset())
 
 
 def values(config: Any) -> dict[str, Any]:

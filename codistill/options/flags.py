@@ -68,7 +68,11 @@ def read_flags(
         parser.error(f"unknown argument {word}{did_you_mean(word, flags)}")
     places = {word.partition("=")[0]: place for place, word in enumerate(argv)}
     in_order = sorted(vars(given).items(), key=lambda item: places.get(f"--{item[0]}", 0))
-    return Layer(COMMAND_LINE, {k: tuple(v) if isinstance(v, list) else v for k, v in in_order})
+    found = {name: tuple(value) if isinstance(value, list) else value for name, value in in_order}
+    for name, field in options.fields(kind).items():
+        if "joins" in field.metadata and name in found:
+            found[name] = Path(",".join(map(str, found[name])))
+    return Layer(COMMAND_LINE, found)
 
 
 def as_flags(values: Mapping[str, Any]) -> list[str]:
@@ -126,7 +130,8 @@ def argument_type(convert: Callable[[str], Any]) -> Callable[[str], Any]:
 def _parser(kind: Any, command: str, about: str | None, brief: bool) -> Parser:
     """A brief help leaves out all but the common flags, if the config marks any."""
     known = options.fields(kind)
-    brief &= any("common" in field.metadata for field in known.values())
+    common = getattr(kind, "common", [name for name in known if "common" in known[name].metadata])
+    brief &= bool(common)
     usage = [
         name.upper() if "positional" in field.metadata else f"--{name} {_metavar(field)}"
         for name, field in known.items()
@@ -146,8 +151,8 @@ def _parser(kind: Any, command: str, about: str | None, brief: bool) -> Parser:
         titled = nested and not brief
         group: Any = parser.add_argument_group(part.type.__doc__) if titled else parser
         for field in options.fields(part.type).values() if nested else [part]:
-            shown = "common" in field.metadata if brief else "removed" not in field.metadata
-            _add(group, field, shown)
+            if (name := options.flat_name(field)) not in options.withheld(kind):
+                _add(group, field, name in common if brief else "removed" not in field.metadata)
     return parser
 
 
@@ -165,6 +170,8 @@ def _add(parser: argparse.ArgumentParser, field: Field, shown: bool) -> None:
         return
     if typing.get_origin(field.type) is tuple:
         settings["nargs"] = "+" if default is MISSING else "*"
+    if "joins" in field.metadata:
+        settings["nargs"] = "+"
     if name == "recipe":  # It takes one word at a time, since the next may be positional.
         settings |= {"nargs": None, "action": "append"}
     elif "repeats" in field.metadata:

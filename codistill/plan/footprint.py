@@ -246,6 +246,9 @@ def peak_bytes(spec: RunSpec, machine: Machine) -> Callable[[int], float]:
     def peak(accumulation: int) -> float:
         each = {team: team.memory(accumulation) for team in set(teams)}
         ranks = [each[team][rank > 0] for team in teams for rank in range(spec.team_size)]
+        if spec.config.distill.family:  # They share a process.
+            shared = teams[0].process * (len(teams) - 1)
+            ranks = [sum(ranks[n :: spec.team_size]) - shared for n in range(spec.team_size)]
         if teachers:
             ranks += [teams[0].teacher_rank(accumulation)] * teachers
         return sum(ranks[: machine.ranks]) if machine.is_cpu else max(ranks)

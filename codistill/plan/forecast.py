@@ -72,6 +72,8 @@ def _memory(spec: RunSpec, teams: list[Footprint], machine: Machine) -> Lines:
     config, on_cpu, peak = spec.config, machine.is_cpu, peak_bytes(spec, machine)
     accumulation, has = config.data.gradient_accumulation_steps, _size(machine.capacity)
     first, others = max(team.memory(accumulation) for team in set(teams))
+    if config.distill.family:
+        first = others = peak_bytes(spec, machine._replace(ranks=1))(accumulation)
     place = "rank" if on_cpu else f"GPU of {has}"
     parts = [f"{_size(first)} at the peak on a team's first {place}"]
     parts += [f"{_size(others)} on each other"] * (spec.team_size > 1)
@@ -119,6 +121,8 @@ def _traffic(spec: RunSpec, count: int, sample: DataSample) -> Lines:
         yield "gradients", f"{each} a step from each rank, within its team (calculated)"
     gradients = _size(steps * all_reduce_bytes(count, max(2, config.num_teams)))
     link = f"one team; split between two sites, each would send {gradients} of gradients"
+    if config.distill.family:
+        return
     if config.num_teams > 1:
         sent = sum(each.times * each.size for each in team_traffic(spec, config, sample))
         link = f"{_size(sent)} from team {config.job_teams[0]} in {steps:,} steps; "

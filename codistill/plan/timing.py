@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from codistill.codistillation.config import DistillConfig
+from codistill.codistillation.source import TargetSource
 from codistill.config import TrainConfig
 from codistill.data.loader import Request
-from codistill.distill.config import DistillConfig
-from codistill.distill.source import TargetSource
 from codistill.distributed.runtime import configure_runtime
 from codistill.metrics.peaks import Card
 from codistill.models.base import Bert
@@ -23,7 +23,7 @@ from codistill.parallel.replica import ParallelDims
 from codistill.plan.sample import DataSample
 from codistill.plan.traffic import Messages, team_traffic
 from codistill.spec.run import RunSpec
-from codistill.spec.teacher import build_teacher
+from codistill.spec.teacher import build_teachers
 from codistill.sync.config import DiLoCoConfig
 from codistill.sync.diloco import all_reduce_bytes
 from codistill.training.builders import build_train_module
@@ -84,7 +84,8 @@ def calculate_steps(spec: RunSpec, sample: DataSample, card: Card) -> StepTimes:
         speed = spec.team_size * card.teraflops * 1e12 * assumed_mfu(spec, model.hidden_size)
         return sample.flops(model) / speed
 
-    own = max(seconds(spec.models.configs[team]) for team in spec.config.job_teams)
+    each = [seconds(spec.models.configs[team]) for team in spec.config.job_teams]
+    own = sum(each) if spec.config.distill.family else max(each)
     forwards = own * spec.config.runtime.checkpoint_activations
     if spec.teacher and spec.runs_teacher:
         forwards += seconds(spec.teacher.config)
@@ -99,8 +100,9 @@ def time_steps(spec: RunSpec, device: torch.device) -> StepTimes:
     choose_ops(device, spec.execution.ops(device))
     model, teacher = build_model(spec.models.configs[spec.config.job_teams[0]]), None
     if spec.teacher and spec.runs_teacher:
-        teacher = build_teacher(spec.teacher, config, dims, model.config)
-    module = build_train_module(model, config, spec.models, dims, spec.precision, teacher)
+        (teacher,) = build_teachers(spec.teacher, config, dims, [model.config])
+    parts = model, config, spec.models, dims, spec.precision, teacher
+    module = build_train_module(*parts, labels=spec.data.labels)
     mirror = _Mirror(model)
     peers = module.distillations["codistiller"]._replace(source=mirror)
     module.distillations = {**module.distillations, "codistiller": peers}

@@ -28,6 +28,8 @@ from codistill.data.windows import TokenSamples
 from codistill.distributed.startup import Share, once
 from codistill.errors import InputError
 from codistill.eval.held_out import HeldOut, evaluation_shards, held_out_rows
+from codistill.finetuning.measuring import Tests
+from codistill.finetuning.samples import TaskSamples
 from codistill.options.fields import values
 from codistill.teacher.cache import CachedSamples
 from codistill.teacher.spec import TeacherSpec
@@ -56,6 +58,22 @@ class TrainingData:
     sources: list[Source]
     shares: list[float]
     held_out: list[HeldOut]
+    tests: Tests | None = None
+    """With a task, what the finished models are measured on."""
+
+    @classmethod
+    def of_task(
+        cls, samples: TaskSamples, about: str, tests: Tests | None = None
+    ) -> "TrainingData":
+        setting = {"rows": samples.size, "content": samples.checksum}
+        sizes = samples.size, len(samples.ids) / samples.size, int(samples.lengths.max())
+        return cls([Source("text", samples, *sizes, setting, about, 0.0)], [1.0], [], tests)
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        """Those of a task's rows, if it has any labels or tags."""
+        samples = self.sources[0].samples
+        return samples.labels if isinstance(samples, TaskSamples) and samples.labelled else None
 
     @property
     def size(self) -> int:
@@ -71,7 +89,7 @@ class TrainingData:
 
     @property
     def pairs(self) -> bool:
-        return not isinstance(self.sources[0].samples, TokenSamples)
+        return not isinstance(self.sources[0].samples, TokenSamples | TaskSamples)
 
     @property
     def setting(self) -> dict[str, Any]:

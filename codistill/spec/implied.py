@@ -1,12 +1,13 @@
 """The defaults that depend on the model and the data. Whatever someone has chosen stands."""
 
 import math
+from collections.abc import Sequence
 
 from codistill.checkpoint.resume import ResumePoint
 from codistill.config import STORED, TRAINED, TrainConfig
 from codistill.errors import InputError
 from codistill.models.build import parameter_count
-from codistill.models.families import ModernConfig
+from codistill.models.families import BertConfig, ModernConfig
 from codistill.optim.schedule import auto_learning_rate
 from codistill.options.fields import MOST_STEPS
 from codistill.options.layers import DEFAULT
@@ -63,17 +64,22 @@ def with_schedule(
     if config.starts_trained:  # A new model's rate would undo what it has learnt.
         return config.choosing(TRAINED.name, learning_rate=_TRAINED_RATE)
     tokens_in_step = config.data.train_batch_size * data.tokens_per_sample
+    trained = [models.configs[team] for team in config.job_teams]
     rate = min(
-        auto_learning_rate(
-            config.optimizer.name,
-            model.hidden_size,
-            0 if isinstance(model, ModernConfig) else model.num_hidden_layers,
-            tokens_in_step,
-            config.schedule.max_steps,
-        )
-        for model in (models.configs[team] for team in config.job_teams)
+        _auto_rate(config, each, tokens_in_step, config.schedule.max_steps) for each in trained
     )
     return config.choosing("the model's width, the batch and the length", learning_rate=rate)
+
+
+def relative_rates(config: TrainConfig, models: Sequence[BertConfig]) -> list[float]:
+    """Each one's automatic rate over the lowest. The run's length has no say, as it may change."""
+    rates = [_auto_rate(config, each, 1 << 14, 10_000) for each in models]
+    return [rate / min(rates) for rate in rates]
+
+
+def _auto_rate(config: TrainConfig, model: BertConfig, tokens: float, steps: int) -> float:
+    post_norm = 0 if isinstance(model, ModernConfig) else model.num_hidden_layers
+    return auto_learning_rate(config.optimizer.name, model.hidden_size, post_norm, tokens, steps)
 
 
 def _lasting(config: TrainConfig, cause: str, samples: float) -> TrainConfig:
@@ -93,7 +99,7 @@ def with_team_settings(config: TrainConfig, data: TrainingData) -> TrainConfig:
     if distill.swaps_weights:
         every = max(distill.delay or 0, min(tenth, _LONGEST_INTERVAL))
         config = config.implying("a tenth of the run", distillation_steps=every)
-    if config.teacher.enabled:  # The teacher takes this weight too.
+    if config.teacher.enabled or distill.family:  # They teach with more than a peer knows.
         return config
     epochs = steps * config.data.train_batch_size / data.size
     weight = 0.3 if epochs < 4 else 1.0 if epochs < 40 else 3.0

@@ -1,6 +1,7 @@
 """Each team's model: its config, its vocabulary and its starting weights."""
 
 import dataclasses
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -16,6 +17,7 @@ from codistill.checkpoint.snapshot import KINDS, config_setting
 from codistill.checkpoint.source import SourceFiles
 from codistill.compat.resume import initial_moments
 from codistill.config import TrainConfig
+from codistill.config.distill import DistillRunConfig
 from codistill.data.seeds import derive_seed
 from codistill.data.shards.reader import sources_vocabulary, training_vocabulary
 from codistill.data.tokenizer.finding import find_vocabulary
@@ -28,6 +30,7 @@ from codistill.distributed.dtensor import fill_weights
 from codistill.distributed.startup import Share, alone, once
 from codistill.errors import InputError
 from codistill.models.base import Bert
+from codistill.models.batch import Batch
 from codistill.models.build import allocate, build_blank_model, build_meta_model, fresh_weights
 from codistill.models.config import BertConfig, read_config
 from codistill.models.local_init import attending_locally
@@ -43,6 +46,7 @@ from codistill.spec.start import (
     untrained_heads,
 )
 from codistill.spec.support import check_support
+from codistill.students.narrow import narrowed, with_width
 from codistill.teacher.spec import TeacherSpec
 
 
@@ -55,6 +59,8 @@ class TeamModels:
     teacher: TeacherSpec | None = None
     start_name: str | None = None
     """The `--init_checkpoint` as the run first knew it."""
+    start: SavedModel | None = None
+    """The first weights, where no flag names them."""
 
     @classmethod
     def choose(
@@ -83,6 +89,14 @@ class TeamModels:
         else:
             saved = [each.config if each else None for each in initial]
         configs = _configs(config, size, saved)
+        if isinstance(config, DistillRunConfig) and not resume.snapshot:
+            widths = zip(configs, config.students.shapes, strict=True)
+            configs = [with_width(each, width or each.hidden_size) for each, (_, width) in widths]
+        if resume.snapshot and any(each and bool(each.task) != config.has_task for each in saved):
+            raise InputError(
+                f"{resume.snapshot.folder} belongs to another kind of run; give the command that "
+                "began it, or a new --output_dir"
+            )
         if not pairs:
             if resume.snapshot and any(c and c != c.without_next_sentence() for c in saved):
                 raise InputError(
@@ -133,9 +147,17 @@ class TeamModels:
                     )
 
     def starting(
-        self, config: TrainConfig, resume: ResumePoint, team: int, dims: ParallelDims | None = None
+        self,
+        config: TrainConfig,
+        resume: ResumePoint,
+        team: int,
+        dims: ParallelDims | None = None,
+        sample: Callable[[], Iterable[Batch]] = tuple,
     ) -> Bert:
-        """Whole and on the CPU. With `dims`, only this rank's share is made, on its device."""
+        """Whole and on the CPU. With `dims`, only this rank's share is made, on its device.
+
+        A narrower student is chosen by what its teacher does on the `sample`.
+        """
         drawn_by = 0 if one_start(config) else team
         torch.manual_seed(derive_seed(resume.state.seed, "weights", drawn_by))
         model = build_blank_model(self.configs[team])
@@ -145,7 +167,13 @@ class TeamModels:
             live = {name: state.get(f"ema.live.{name}", w) for name, w in weights.items()}
             saved: SavedModel | None = SavedModel(resume.snapshot.name, model.config, live, None)
         else:
-            saved = initial_model(config, team, self.teacher)
+            saved = self.start or initial_model(config, team, self.teacher)
+        if saved and self.teacher and isinstance(config, DistillRunConfig):
+            if saved.config.hidden_size != model.config.hidden_size:
+                saved = narrowed(saved, model.config, sample())
+            # The teacher's table suits the words that the text lacks, and updating it is slow.
+            if config.has_task and model.config.hidden_size == self.teacher.config.hidden_size:
+                model.word_table.requires_grad_(False)
         # The spec has already reported what is missing, which gets fresh values.
         if not saved or saved.fitted(model.config).keys() < model.state_dict().keys():
             fresh = fresh_weights(model)

@@ -1,6 +1,8 @@
 """Everything that a job will use, worked out and checked before its first step."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,27 +16,34 @@ from codistill.compat.config import UNUSED
 from codistill.compat.loading import LegacyHints
 from codistill.compat.resume import LegacyResume
 from codistill.config import STORED, TrainConfig
-from codistill.data.loader import SampleSource
+from codistill.config.distill import DistillRunConfig
+from codistill.data.loader import Request, SampleSource
 from codistill.data.rows import Rows
 from codistill.data.shards.hdf5 import Limits
 from codistill.data.shards.reader import check_one_kind, find_shards, training_vocabulary
 from codistill.distributed.startup import Share, alone, once
 from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.metrics.trackers import check_trackers
+from codistill.models.batch import Batch
 from codistill.models.config import limits_of
 from codistill.optim.precision import choose_precision
 from codistill.options.layers import naming_origins
 from codistill.spec.data import TrainingData, open_data, with_held_out
 from codistill.spec.execution import Execution, choose_execution
 from codistill.spec.implied import (
+    relative_rates,
     with_evaluations,
     with_schedule,
     with_snapshots,
     with_team_settings,
 )
 from codistill.spec.models import TeamModels
-from codistill.spec.teacher import choose_teacher
+from codistill.spec.students import with_student_schedule
+from codistill.spec.task_data import open_task_data
+from codistill.spec.teacher import choose_teacher, open_teacher
 from codistill.teacher.spec import TeacherSpec
+
+_TOKENS_IN_A_SAMPLE = 1024
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,8 @@ class RunSpec:
     @property
     def trains_mlm_head(self) -> bool:
         """If not, as when only hidden states are distilled, its loss says nothing of the model."""
+        if self.config.has_task:
+            return False
         return bool(self.config.teacher.task_weight or (self.teacher and self.teacher.heads))
 
     @property
@@ -101,6 +112,18 @@ class RunSpec:
 
     def samples(self) -> SampleSource:
         return self.data.samples()
+
+    def first_batches(self) -> Iterator[Batch]:
+        """A little of the text, the same on every rank."""
+        size = math.ceil(_TOKENS_IN_A_SAMPLE / self.data.tokens_per_sample)
+        with closing(self.samples()) as samples:
+            yield from (Batch.pack(*samples.read(Request(0, n * size, size))) for n in range(8))
+
+    def rate_factor(self, team: int) -> float:
+        """A family's smaller models learn at higher rates than the run's."""
+        if not self.config.distill.family or self.config.starts_trained:
+            return 1.0
+        return relative_rates(self.config, self.models.configs)[team]
 
 
 def build_run_spec(
@@ -137,21 +160,31 @@ def _build_run_spec(
     check_trackers(config.metrics)
     splits = share(find_shards, config.data.sources)
     check_one_kind(shards := [shard for each in splits for shard in each.training + each.test])
+    pairs = bool(shards) and not shards[0].holds_tokens
     resume = _resume_point(config, notes, share)
 
     teacher = None
     if config.teacher.enabled:
         teacher = once(share, lambda: choose_teacher(config, resume, device))
-    models = TeamModels.choose(config, resume, teacher, notes, not shards[0].holds_tokens, share)
+    models = TeamModels.choose(config, resume, teacher, notes, pairs, share)
     vocabulary, teachers = models.vocabulary, [teacher.config] if teacher else []
     limits = limits_of(*models.configs, *teachers, vocabulary=vocabulary)
-    config, data = open_data(config, splits, limits, teacher, share, notes)
+    if teacher and isinstance(config, DistillRunConfig) and config.has_task:
+        data = open_task_data(config, open_teacher(teacher, config).published(), notes)
+    else:
+        config, data = open_data(config, splits, limits, teacher, share, notes)
     if scales:
         data = data.scaled(scales)
         notes.append("the text's size and its held-out rows are from a sample, and will differ")
+    if teacher and isinstance(config, DistillRunConfig):
+        config = with_student_schedule(
+            config, teacher.config, models.configs, data, dp_size, device
+        )
     config = with_schedule(config, models, data, resume, dp_size)
     config = with_team_settings(config, data)
-    data = with_held_out(data, config, splits, limits, config.data.micro_batch_size(dp_size), notes)
+    micro_batch = config.data.micro_batch_size(dp_size)
+    if not config.has_task:
+        data = with_held_out(data, config, splits, limits, micro_batch, notes)
     config = with_evaluations(config, data)
     if device.type != "cpu":
         config = with_snapshots(config, models, data, dp_size)

@@ -1,10 +1,8 @@
 """The trained model from which a run starts, and what the run keeps of it untouched."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from codistill.checkpoint.loading import SavedModel
@@ -13,14 +11,15 @@ from codistill.checkpoint.snapshot import snapshot_folders
 from codistill.checkpoint.source import SourceFiles, Start
 from codistill.compat.loading import LegacyHints
 from codistill.config import TrainConfig
+from codistill.config.distill import DistillRunConfig
 from codistill.data.shards.reader import training_vocabulary
 from codistill.distributed.startup import Share, once
 from codistill.errors import InputError, abridged
 from codistill.models.build import build_meta_model
 from codistill.models.config import BertConfig
 from codistill.options.presets import listed_paths
-from codistill.spec.support import unsupported
 from codistill.spec.teacher import open_teacher
+from codistill.students.layers import spread_layers, with_layers
 from codistill.teacher.spec import TeacherSpec
 
 
@@ -34,6 +33,9 @@ def initial_model(config: TrainConfig, team: int, teacher: TeacherSpec | None) -
     if config.init.init_checkpoint:
         own = None if one_start(config) else team
         return _hints(config, team).open(config.init.init_checkpoint, own, any_team=True)
+    if teacher and isinstance(config, DistillRunConfig):
+        layers = spread_layers(teacher.config.num_hidden_layers, config.students.shapes[team][0])
+        return with_layers(open_teacher(teacher, config), layers)
     if teacher and config.teacher.init_teacher_layers:
         return _layers_of(open_teacher(teacher, config), config.teacher.init_teacher_layers)
     return None
@@ -71,6 +73,9 @@ def new_source(
     found, weights = [], []
     for team, saved in zip(config.job_teams, starts, strict=False):
         saved = saved.without_task_head() if losses else saved
+        if isinstance(config, DistillRunConfig):
+            weights.append(_beside_student(saved, configs[team]))
+            continue
         weights.append(_untouched(saved, configs[team], untrained))
         if saved.pick and config.init.init_checkpoint:
             found.append(f"team {team} starts from {saved}")
@@ -134,8 +139,8 @@ def _what_is_lost(
     if teacher and teacher.task_head:
         losses.append(
             f"the teacher {teacher.origin} is {teacher.task_head}. A student would learn only from "
-            "its encoder, and would not have that head. Use a pretrained model as --teacher and "
-            "`codistill finetune` the student, or pass --new_head to go on without the head"
+            "its encoder, and would not have that head. Use `codistill distill`, which keeps it, "
+            "or pass --new_head to go on without the head"
         )
     for saved in starts if config.init.init_checkpoint and trains_mlm else ():
         if "mlm" not in saved.lacking_heads:
@@ -162,6 +167,15 @@ def _untouched(saved: SavedModel, config: BertConfig, untrained: set[str]) -> di
     return {name: weight.contiguous().clone() for name, weight in weights.items()}
 
 
+def _beside_student(start: SavedModel, student: BertConfig) -> dict[str, Tensor]:
+    """A narrower embedder keeps a corner of its unused pooler, which transformers would miss."""
+    kept = _untouched(start, start.config.without_next_sentence(), set())
+    if (width := student.hidden_size) == start.config.hidden_size:
+        return kept
+    pooler = (name for name in kept if student.task and name.startswith("pooler."))
+    return {name: kept[name][(slice(width),) * kept[name].ndim].clone() for name in pooler}
+
+
 def _differences(
     saved: SavedModel, config: BertConfig, kept: dict[str, Tensor], untrained: set[str]
 ) -> list[str]:
@@ -181,18 +195,7 @@ def _differences(
 
 def _layers_of(teacher: SavedModel, listed: str) -> SavedModel:
     """The teacher with only these layers, in this order."""
-    if not teacher.config.unpadded:
-        raise unsupported("init_teacher_layers", teacher.config)
     depth, words = teacher.config.num_hidden_layers, [word.strip() for word in listed.split(",")]
     if not set(words) <= set(map(str, range(depth))):
         raise InputError(f"--init_teacher_layers {listed} must list layers from 0 to {depth - 1}")
-    shallow = dataclasses.replace(teacher.config, num_hidden_layers=len(words))
-    weights = teacher.left_over(teacher.config)
-    for name, blank in build_meta_model(shallow).state_dict().items():
-        source = re.sub(r"(?<=^layers\.)\d+", lambda layer: words[int(layer[0])], name)
-        if source in teacher.weights:
-            weights[name] = teacher.weights[source]
-        elif source != name:  # The modern encoder's layer 0 has no norm before its attention.
-            weights[name] = torch.full(blank.shape, float(name.endswith("weight")))
-    origin = f"layers {listed} of {teacher.origin}"
-    return dataclasses.replace(teacher, origin=origin, config=shallow, weights=weights)
+    return with_layers(teacher, list(map(int, words)))

@@ -10,7 +10,7 @@ from codistill.models.config import BertConfig, check_tokenizer
 from codistill.models.fallback_config import FallbackConfig
 from codistill.models.families import FAMILIES
 from codistill.options.fields import changed
-from codistill.spec.teacher import hidden_weight, teacher_divergence
+from codistill.spec.teacher import teacher_divergence
 from codistill.teacher.spec import TeacherSpec
 
 # What needs our own layers in a student, and in a teacher.
@@ -34,7 +34,7 @@ def check_support(
     notes: list[str],
 ) -> None:
     # With a teacher's head, the hidden states are the decoder's inputs, which only we expose.
-    decoder_inputs = ("hidden_weight",) if teacher and teacher.heads else ()
+    decoder_inputs = ("hidden_weight",) if teacher and "mlm" in teacher.heads else ()
     needs: list[tuple[BertConfig, Sequence[str]]]
     needs = [(student, _NEED_STUDENT_LAYERS) for student in students]
     needs += [(teacher.config, _NEED_TEACHER_LAYERS)] if teacher and not teacher.cache else []
@@ -58,9 +58,9 @@ def check_support(
         if isinstance(student, FallbackConfig):
             found += config.no_effect(f"transformers builds {student.architecture}", "local_init")
         found += check_tokenizer(vocabulary, student, "the model") if vocabulary else []
-    if teacher and teacher.heads:
+    if teacher and "mlm" in teacher.heads:
         _check_classes(config, students[0].vocab_size, teacher, vocabulary)
-    elif teacher:
+    elif teacher and not teacher.heads:
         found += _headless_notes(config, teacher)
     notes += dict.fromkeys(found)
 
@@ -110,6 +110,6 @@ def _check_classes(
 def _headless_notes(config: TrainConfig, teacher: TeacherSpec) -> list[str]:
     return [
         f"{teacher.origin} has no masked-LM head, so it teaches through its last hidden states at "
-        f"all tokens, with a --hidden_weight of {hidden_weight(config, has_head=False):g}",
+        f"all tokens, with a --hidden_weight of {teacher.hidden_weight:g}",
         *config.no_effect("the teacher has no masked-LM head", *_NEED_TEACHER_HEAD),
     ]

@@ -2,20 +2,21 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh, ProcessGroup
 
+from codistill.checkpoint.huggingface import match_weights
 from codistill.checkpoint.loading import SavedModel
 from codistill.checkpoint.resume import ResumePoint
 from codistill.compat.loading import LegacyHints, refuse_config_file
 from codistill.config import TrainConfig
 from codistill.data.shards.reader import training_vocabulary
 from codistill.distributed.watchdog import Watchdog
-from codistill.errors import InputError
+from codistill.errors import InputError, abridged
 from codistill.losses import Divergence
 from codistill.models.build import allocate
 from codistill.models.config import BertConfig
@@ -26,14 +27,15 @@ from codistill.parallel.replica import ParallelDims
 from codistill.parallel.tensor_parallel import SharedBatchEmbedding, split_layers
 from codistill.teacher.cache import Cache, cached_fingerprint
 from codistill.teacher.pipeline import TeacherRank, receive
-from codistill.teacher.source import Decoder, Outputs, Teacher, resized_decoder
+from codistill.teacher.source import Decoder, Outputs, Teacher, as_given, resized_decoder
 from codistill.teacher.spec import TeacherSpec
 from codistill.teacher.stage import Stage
 
 
 def open_teacher(spec: TeacherSpec, config: TrainConfig) -> SavedModel:
     """The very model that `choose_teacher` chose."""
-    return _hints(config).open(spec.origin, spec.team)
+    saved = _hints(config).open(spec.origin, spec.team)
+    return saved.with_task(spec.config.task) if spec.config.task else saved
 
 
 def _hints(config: TrainConfig) -> LegacyHints:
@@ -52,23 +54,16 @@ def teacher_divergence(config: TrainConfig) -> Divergence:
     )
 
 
-def hidden_weight(config: TrainConfig, has_head: bool) -> float:
-    """A teacher with no head has only its hidden states to teach with."""
-    return config.teacher.hidden_weight or (0.0 if has_head else 1.0)
-
-
 def choose_teacher(config: TrainConfig, resume: ResumePoint, device: torch.device) -> TeacherSpec:
     asked, spec = config.teacher, None
     if asked.model:
         earlier = cached_fingerprint(asked.cache) or _earlier_fingerprint(config, resume)
-        saved = _hints(config).open(asked.model, prefer=has_fingerprint(earlier))
+        saved = _hints(config).open(asked.model, prefer=has_fingerprint(earlier, config.has_task))
         if asked.config_file:
             refuse_config_file("--teacher_config_file", saved)
-        spec, shards = describe_teacher(saved), config.parallel.layer_shards
-        if saved.task_head:
-            spec = dataclasses.replace(spec, task_head=str(saved.task_head))
-        elif (modules := saved.source_files.learnt_modules) and not asked.init_teacher_layers:
-            spec = dataclasses.replace(spec, task_head=f"a model that ends in {modules[-1]}")
+        spec, shards = describe_teacher(saved, config.has_task), config.parallel.layer_shards
+        if not config.has_task:
+            spec = dataclasses.replace(spec, task_head=_unused_head(saved, config))
         if asked.ranks > shards * (depth := saved.config.num_hidden_layers):
             each = f" can use, at {shards} ranks to a stage" * (shards > 1)
             raise InputError(
@@ -91,10 +86,24 @@ def choose_teacher(config: TrainConfig, resume: ResumePoint, device: torch.devic
     assert spec is not None
     wanted = asked.precision or config.precision.name
     precision = choose_precision(wanted, device, spec.config.hidden_size)
-    return dataclasses.replace(spec, precision=precision)
+    # A teacher with no head has only its hidden states to teach with.
+    weight = asked.hidden_weight or (0.0 if spec.heads else 1.0)
+    return dataclasses.replace(spec, precision=precision, hidden_weight=weight)
 
 
-def describe_teacher(saved: SavedModel) -> TeacherSpec:
+def _unused_head(saved: SavedModel, config: TrainConfig) -> str | None:
+    if saved.task_head:
+        return str(saved.task_head)
+    if (modules := saved.source_files.learnt_modules) and not config.teacher.init_teacher_layers:
+        return f"a model that ends in {modules[-1]}"
+    return None
+
+
+def describe_teacher(saved: SavedModel, with_task: bool = False) -> TeacherSpec:
+    if with_task:
+        saved = saved.with_task(saved.own_task())
+        if lacking := match_weights(saved.weights, saved.config, saved.origin)[1]:
+            raise InputError(f"{saved.origin} lacks weights of its head: {abridged(lacking)}")
     if saved.config.unpadded:
         model = saved.blank(needs_head=False)
         weights = saved.stream(sorted(model.state_dict()), saved.config)
@@ -107,9 +116,13 @@ def describe_teacher(saved: SavedModel) -> TeacherSpec:
     return dataclasses.replace(spec, team=team, description=str(saved))
 
 
-def has_fingerprint(digest: str | None) -> Callable[[SavedModel], bool] | None:
+def has_fingerprint(
+    digest: str | None, with_task: bool = False
+) -> Callable[[SavedModel], bool] | None:
     """For `open_model`, so that a job keeps its teacher when the teacher's run has gone on."""
-    return (lambda saved: describe_teacher(saved).fingerprint == digest) if digest else None
+    if not digest:
+        return None
+    return lambda saved: describe_teacher(saved, with_task).fingerprint == digest
 
 
 def _earlier_fingerprint(config: TrainConfig, resume: ResumePoint) -> str | None:
@@ -133,7 +146,7 @@ def build_teacher_rank(
         config.parallel.layer_shards,
     )
     model, index = saved.blank(needs_head=False), dist.get_rank() - (dist.get_world_size() - ranks)
-    stage = Stage(model, spec.precision, index // shards, ranks // shards)
+    stage = Stage(model, spec.precision, index // shards, ranks // shards, spec.gives_states)
     if tp_group:
         mesh = DeviceMesh.from_group(tp_group, device.type)
         model.use_vocab_embedding(SharedBatchEmbedding(mesh))
@@ -142,15 +155,18 @@ def build_teacher_rank(
     return TeacherRank(stage, shards, device, watchdog, replays)
 
 
-def build_teacher(
-    spec: TeacherSpec, config: TrainConfig, dims: ParallelDims, student: BertConfig
-) -> Teacher:
-    projection, has_head = None, bool(spec.heads)
-    if hidden_weight(config, has_head):
-        widths = spec.config.hidden_size, student.hidden_size
-        projection = nn.Parameter(torch.eye(*widths, device=dims.device))
-    outputs, decoder = _source(spec, config, dims, student.vocab_size)
-    return Teacher(outputs, decoder, dims.vocab_embedding, spec.precision, projection, has_head)
+def build_teachers(
+    spec: TeacherSpec, config: TrainConfig, dims: ParallelDims, students: Sequence[BertConfig]
+) -> Iterator[Teacher]:
+    """One for each of this rank's students. Only the first runs it, and passes its outputs on."""
+    outputs, decoder = _source(spec, config, dims, students[0].vocab_size)
+    for student in students:
+        projection, has_head = None, "mlm" in spec.heads
+        if spec.hidden_weight:
+            widths = spec.config.hidden_size, student.hidden_size
+            projection = nn.Parameter(torch.eye(*widths, device=dims.device))
+        yield Teacher(outputs, decoder, dims.vocab_embedding, spec.precision, projection, has_head)
+        outputs = as_given
 
 
 def _source(
@@ -165,15 +181,16 @@ def _source(
     if spec.cache:
         arrays = {} if spec.cache.top_k else spec.cache.read_decoder()
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        return lambda _, cached: cached, placed(**tensors) if tensors else None
+        return as_given, placed(**tensors) if tensors else None
     saved, decoder = open_teacher(spec, config), None
-    decodes = bool(spec.heads) and spec.config.unpadded
+    decodes = "mlm" in spec.heads and spec.config.unpadded
     if decodes and (config.teacher.ranks or classes != spec.config.vocab_size):
         table = "words.weight" if spec.config.tie_word_embeddings else "mlm.decoder.weight"
         decoder = placed(*dict(saved.stream([table, "mlm.bias"], spec.config)).values())
     if config.teacher.ranks:
         return lambda batches, _: receive(spec, batches, dims.layer_shards, dims.device), decoder
-    stage = Stage(model := saved.blank(needs_head=False), spec.precision)
+    model = saved.blank(needs_head=False)
+    stage = Stage(model, spec.precision, states=spec.gives_states)
     saved.load_into(dims.place(model))
     if decodes and decoder is None:
         decoder = model.decoder

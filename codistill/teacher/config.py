@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from codistill.distill.config import LOSS_ALIASES, LossName
+from codistill.codistillation.config import LOSS_ALIASES, LossName
 from codistill.errors import InputError
 from codistill.optim.config import PrecisionName
 from codistill.options.fields import Condition, free, option

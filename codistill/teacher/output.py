@@ -1,19 +1,30 @@
 """What a teacher predicts for a batch."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from codistill.data.rows import spans
+from codistill.losses import LazyLogits
 
 TeacherOutput = dict[str, Tensor]
 """For each masked token, "mlm": the decoder's input; or "tokens" and "masses": the top k; or,
 from a model that transformers runs, "logits". For each sequence, "nsp": that head's logits, if
-there is one. A teacher with no head gives only "states", for every token. Rows are in the
-`Batch`'s order."""
+there is one. A teacher with no head gives only "states", for every token, and one with a task
+gives "task". Rows are in the `Batch`'s order."""
+
+
+def as_teacher_output(outputs: Mapping[str, Any]) -> TeacherOutput:
+    """From the outputs of a model that is being trained."""
+    found = {name: each for name, each in outputs.items() if name != "states"}
+    if isinstance(logits := found.pop("mlm", None), LazyLogits):
+        found["mlm"] = logits.hidden
+    elif logits is not None:
+        found["logits"] = logits
+    return {name: each.detach().clone() for name, each in found.items()}
 
 
 class StoredOutput(NamedTuple):

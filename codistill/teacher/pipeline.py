@@ -87,7 +87,7 @@ def receive(
 ) -> Iterator[TeacherOutput]:
     """A student's side. It asks for the whole step at once, and waits for each as it is needed."""
     source = dist.get_world_size() - shards + dist.get_rank() % shards
-    dtype = DTYPES[teacher.precision]
+    dtype, task = DTYPES[teacher.precision], teacher.config.task
 
     def ask(batch: Batch) -> tuple[dict[str, Tensor], list[dist.Work | None]]:
         shapes = {
@@ -95,9 +95,13 @@ def receive(
             "nsp": (batch.sequences, 2),
             "states": (len(batch.input_ids), teacher.config.hidden_size),
         }
-        output = {
-            name: torch.empty(shapes[name], dtype=dtype) for name in teacher.heads or ["states"]
-        }
+        names = ["states"] * teacher.gives_states + [
+            name for name in teacher.heads if name in shapes
+        ]
+        output = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
+        if task:
+            rows = len(batch.input_ids) if task.kind == "tags" else batch.sequences
+            output["task"] = torch.empty(rows, task.outputs)
         return output, [dist.irecv(t, source, dist.group.WORLD) for t in output.values() if len(t)]
 
     def collect(output: TeacherOutput, works: list[dist.Work | None]) -> TeacherOutput:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from codistill.distill.source import TargetSource
+from codistill.codistillation.source import TargetSource
 from codistill.losses import LazyLogits, Sparse
-from codistill.models.base import VocabEmbedding
+from codistill.models.base import Bert, VocabEmbedding
 from codistill.models.batch import Batch
 from codistill.optim.precision import DTYPES, autocast
 from codistill.teacher.output import TeacherOutput
@@ -53,6 +53,8 @@ class Teacher(TargetSource):
         self.vocab_embedding, self.has_head = vocab_embedding, has_head
         self.weights = {} if projection is None else {"projection": projection}
         """The learnt map from the student's last hidden states to the teacher's, if any."""
+        self.gives_states = projection is not None and not has_head
+        """Whether it teaches with the encoder's last states, at all tokens."""
         self.latest: TeacherOutput = {}
         """Its output for the micro-batch at hand."""
 
@@ -60,7 +62,7 @@ class Teacher(TargetSource):
     def targets(self, outputs: Any, inputs: Batch) -> dict[str, list[Any]]:
         output = self.latest
         targets: dict[str, Any] = {"nsp": [output["nsp"]]} if "nsp" in output else {}
-        if not self.has_head:
+        if not (self.has_head and output):
             return {}
         if "logits" in output:
             return {"mlm": [resized(output["logits"], outputs["mlm"].shape[1], 1)]}
@@ -94,3 +96,24 @@ class Teacher(TargetSource):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         for name, weight in self.weights.items():
             weight.data.copy_(state[name])
+
+
+def as_given(batches: Sequence[Batch], given: Sequence[TeacherOutput]) -> Iterable[TeacherOutput]:
+    """The `Outputs` of a teacher that has run already."""
+    return given
+
+
+class LargerModel(Teacher):
+    """A model of the same family, whose step on the batch comes just before ours."""
+
+    def __init__(self, model: Bert, precision: str) -> None:
+        live = model.decoder if model.config.unpadded and not model.config.task else ()
+        self._live = [each.data for each in live if each is not None]
+        self._copies = [each.clone() for each in self._live]
+        decoder: Any = (*self._copies, None)[:2] if live else None
+        super().__init__(as_given, decoder, model.vocab_embedding, precision, None)
+
+    def copy_decoder(self) -> None:
+        """Call this before that model's step."""
+        for copy, live in zip(self._copies, self._live, strict=True):
+            copy.copy_(live)

@@ -27,6 +27,8 @@ class TeacherSpec:
     description: str = ""
     task_head: str | None = None
     """In words, any head that a student would neither learn from nor inherit."""
+    hidden_weight: float = 0.0
+    """The factor on the error in its hidden states."""
 
     @classmethod
     def of_cache(cls, cache: Cache) -> Self:
@@ -35,6 +37,11 @@ class TeacherSpec:
             find_vocabulary(cache.folder),
         )
         return cls(cache.origin, config, tuple(cache.heads), vocabulary, cache.fingerprint, cache)
+
+    @property
+    def gives_states(self) -> bool:
+        """Whether it gives the encoder's last states, at all tokens."""
+        return bool(self.hidden_weight) and "mlm" not in self.heads
 
     @property
     def setting(self) -> str:

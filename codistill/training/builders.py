@@ -3,13 +3,16 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from codistill import Codistiller, SharedFolder
 from codistill.checkpoint.snapshot import TrainState
+from codistill.codistillation.config import DistillConfig
 from codistill.compat.logs import legacy_sinks
 from codistill.config import TrainConfig
 from codistill.losses import Divergence, Logits, Term, head_loss
@@ -22,7 +25,7 @@ from codistill.metrics.timers import Timers
 from codistill.metrics.trackers import TrackerSink
 from codistill.models.base import Bert
 from codistill.models.batch import Batch
-from codistill.models.build import build_blank_model
+from codistill.models.build import build_blank_model, parameter_count
 from codistill.models.fallback import FallbackBert
 from codistill.optim.ema import MovingAverage
 from codistill.optim.optimizer import optimizer_class
@@ -32,11 +35,13 @@ from codistill.optim.schedule import Schedule
 from codistill.parallel.replica import ParallelDims, Replica
 from codistill.spec.averaging import choose_averaging
 from codistill.spec.models import TeamModels
-from codistill.spec.teacher import hidden_weight, teacher_divergence
+from codistill.spec.run import RunSpec
+from codistill.spec.teacher import build_teachers, teacher_divergence
 from codistill.storage.store import Store
 from codistill.sync.base import ParameterSync
-from codistill.teacher.source import Teacher
+from codistill.teacher.source import LargerModel, Teacher
 from codistill.training.step import Distillation, TrainModule
+from codistill.training.task_loss import TaskLoss
 
 
 def hidden_matrices(model: Bert) -> list[str]:
@@ -46,6 +51,8 @@ def hidden_matrices(model: Bert) -> list[str]:
     outputs = {m.weight for name, m in model.named_modules() if name in ("mlm.decoder", "nsp")}
     if isinstance(model, FallbackBert):
         outputs.add(getattr(model.network.get_output_embeddings(), "weight", None))
+    if model.config.task:
+        outputs |= {weight for name, weight in model.named_parameters() if model.head_of(name)}
     hidden = linear - tables - outputs
     return [name for name, weight in model.named_parameters() if weight in hidden]
 
@@ -56,6 +63,22 @@ def build_schedule(config: TrainConfig) -> Schedule:
     )
 
 
+def build_train_modules(spec: RunSpec, dims: ParallelDims) -> dict[int, TrainModule]:
+    """By team, those that this rank trains, from the largest to the smallest."""
+    config, configs, modules = spec.config, spec.models.configs, {}
+    teams = sorted(config.teams_of(dims.teams.team), key=lambda n: -parameter_count(configs[n]))
+    students = [configs[team] for team in teams]
+    teachers = build_teachers(spec.teacher, config, dims, students) if spec.teacher else ()
+    settings, larger = spec.resume.snapshot.settings if spec.resume.snapshot else None, None
+    for team, teacher in zip_longest(teams, teachers):
+        model = spec.models.starting(config, spec.resume, team, dims, spec.first_batches)
+        parts = model, config, spec.models, dims, spec.precision, teacher, settings
+        modules[team] = module = build_train_module(*parts, spec.data.labels, larger)
+        if team != teams[-1]:
+            module.has_smaller, larger = True, LargerModel(model, spec.precision)
+    return modules
+
+
 def build_train_module(
     model: Bert,
     config: TrainConfig,
@@ -64,6 +87,8 @@ def build_train_module(
     precision: str,
     teacher: Teacher | None = None,
     resumed_settings: dict[str, Any] | None = None,
+    labels: np.ndarray | None = None,
+    larger: LargerModel | None = None,
 ) -> TrainModule:
     """`model` is whole or already placed, and the same on every rank of the team."""
     dims.place(model).checkpoint_activations = config.runtime.checkpoint_activations
@@ -84,6 +109,8 @@ def build_train_module(
     distillations = {
         "codistiller": Distillation(codistiller, divergence, models.heads, "peer_loss")
     }
+    if larger:
+        distillations["larger"] = Distillation(larger, divergence, models.heads, "peer_loss")
     if teacher:
         how, heads = teacher_divergence(config), model.heads if teacher.has_head else ()
         distillations["tutor"] = Distillation(teacher, how, heads, "teacher_loss")
@@ -91,8 +118,15 @@ def build_train_module(
     loss_weights |= {
         each.loss: each.divergence.weight for each in distillations.values() if each.heads
     }
-    if teacher and (weight := hidden_weight(config, teacher.has_head)):
-        loss_weights["hidden_loss"] = weight
+    if teacher and teacher.weights and models.teacher:
+        loss_weights["hidden_loss"] = models.teacher.hidden_weight
+    task = None
+    if shape := model.config.task:
+        taught = teacher_divergence(config)
+        task = TaskLoss(shape, labels, taught.temperature, dims.device)
+        loss_weights |= {"teacher_loss": taught.weight} if teacher else {}
+        if labels is None:
+            del loss_weights["task_loss"]
 
     return TrainModule(
         replica=replica,
@@ -106,6 +140,8 @@ def build_train_module(
         codistiller=codistiller,
         teacher=teacher,
         timers=timers,
+        task=task,
+        larger=larger,
     )
 
 
@@ -115,6 +151,8 @@ def own_parameters(
     """`extras` are trained beside the model. Only our layers on a GPU read lowered copies."""
     lowers = dims.device.type == "cuda" and model.config.unpadded
     weights = {**dict(model.named_parameters()), **(extras or {})}
+    if any(weight.requires_grad for weight in weights.values()):
+        weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
     return Parameters(weights, hidden_matrices(model), DTYPES[precision] if lowers else None)
 
 
@@ -138,7 +176,7 @@ def build_codistiller(
         with timers("peer"), owners[peer].lowered():
             return peer(batch)
 
-    arguments = dataclasses.asdict(config.distill)
+    arguments = dataclasses.asdict(DistillConfig() if config.distill.family else config.distill)
     _, path, team = map(arguments.pop, ("num_teams", "folder", "team_index"))
     limits = {name: arguments.pop(name) for name in ("max_staleness", "max_peer_gap")}
     if path and config.distill.enabled:

@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, product, starmap
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from codistill.data.seeds import derive_seed
 from codistill.data.shards.hdf5 import BLOCK_ROWS
 from codistill.distributed.collectives import lengthened
 from codistill.distributed.host import available_cores
+from codistill.finetuning.samples import TaskSamples
 from codistill.models.batch import Batch, Shape, packing_order
 from codistill.models.config import BertConfig
 from codistill.models.flops import training_flops
@@ -58,26 +59,26 @@ class Packer:
     samples: SampleSource
     count: int
     shapes: Shapes | None
-    model: BertConfig | None
-    """That whose products are to be counted."""
+    models: Sequence[BertConfig]
+    """Those whose products are to be counted."""
 
     @classmethod
-    def of(cls, spec: RunSpec, model: BertConfig | None = None) -> "Packer":
+    def of(cls, spec: RunSpec, models: Sequence[BertConfig] = ()) -> "Packer":
         data, shapes = spec.config.data, None
         if spec.execution.replayed:
-            shapes = Shapes(
-                data.micro_batch_size(spec.dp_size), spec.data.max_length, spec.data.pairs
-            )
-        return cls(spec.samples(), data.gradient_accumulation_steps, shapes, model)
+            by_sequence = spec.data.pairs or spec.config.has_task
+            shapes = Shapes(data.micro_batch_size(spec.dp_size), spec.data.max_length, by_sequence)
+        return cls(spec.samples(), data.gradient_accumulation_steps, shapes, models)
 
     def __call__(self, request: Request) -> tuple[list[Batch], list[StoredOutput], float]:
         rows, stored = self._micro_batches(request)
         batches = [Batch.pack(*each) for each in rows]
-        flops = sum(training_flops(self.model, batch) for batch in batches) if self.model else 0.0
+        flops = sum(starmap(training_flops, product(self.models, batches)), 0.0)
         return [*map(self.shapes.padded, batches)] if self.shapes else batches, stored, flops
 
     def _micro_batches(self, request: Request) -> tuple[list[Rows], list[StoredOutput]]:
-        if self.shapes and not self.shapes.pairs:  # Whole samples fill a shape, and rows would not.
+        # Whole samples fill a shape, and rows would not. A task's rows may belong together.
+        if isinstance(self.samples, TaskSamples) or (self.shapes and not self.shapes.pairs):
             first, parts = request.part * self.count, request.parts * self.count
             requests = (request._replace(part=first + n, parts=parts) for n in range(self.count))
             return list(map(self.samples.read, requests)), []
@@ -92,8 +93,9 @@ def build_dataloader(
     spec: RunSpec, team: int, team_rank: int, device: torch.device
 ) -> Generator[StepBatch, None, None]:
     requests = (_request(spec, state, team, team_rank) for state in _states(spec))
-    model = spec.models.configs[team]
-    packer = Packer.of(spec, model if model.unpadded and device.type != "cpu" else None)
+    models = spec.models.configs if spec.config.distill.family else [spec.models.configs[team]]
+    counted = device.type != "cpu" and all(model.unpadded for model in models)
+    packer = Packer.of(spec, models if counted else ())
     return _load(spec, packer, requests, device)
 
 
@@ -104,7 +106,7 @@ def build_teacher_dataloader(
 
     def readers(state: TrainState) -> dict[Request, list[int]]:
         ranks: dict[Request, list[int]] = {}
-        for rank in range(len(spec.config.job_teams) * spec.team_size):
+        for rank in range(spec.config.groups * spec.team_size):
             n, team_rank = divmod(rank, spec.team_size)
             request = _request(spec, state, spec.config.job_teams[n], team_rank)
             ranks.setdefault(request, []).append(rank)

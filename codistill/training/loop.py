@@ -1,8 +1,6 @@
 """The training loop, on one rank."""
 
 import dataclasses
-import math
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
 import torch
@@ -10,56 +8,49 @@ import torch.distributed as dist
 
 from codistill import Teams
 from codistill.checkpoint.snapshot import Losses, TrainState
-from codistill.checkpoint.writer import Part, SnapshotWriter, lend_shards
-from codistill.data.rows import Rows
+from codistill.checkpoint.writer import SnapshotWriter
 from codistill.data.seeds import derive_seed
-from codistill.distributed.watchdog import Watchdog
-from codistill.errors import InputError, logger
-from codistill.eval.held_out import checksum, combined, evaluate
-from codistill.metrics.meter import Meter
-from codistill.metrics.sinks import MetricsSink
+from codistill.distributed.watchdog import Unwatched, Watchdog
 from codistill.models.batch import Batch
 from codistill.parallel.replica import ParallelDims
 from codistill.spec.run import RunSpec
-from codistill.spec.teacher import build_teacher
-from codistill.training.builders import build_schedule, build_sinks, build_train_module
+from codistill.training.builders import build_schedule, build_sinks, build_train_modules
 from codistill.training.dataloader import build_dataloader
-from codistill.training.step import TrainModule
+from codistill.training.member import Member
 
 
 class Trainer(ExitStack):
+    """Outside a job it has no `watchdog`, and writes no files."""
+
     def __init__(
-        self, spec: RunSpec, teams: Teams, device: torch.device, watchdog: Watchdog
+        self, spec: RunSpec, teams: Teams, device: torch.device, watchdog: Watchdog | None = None
     ) -> None:
         super().__init__()
-        self.spec, self.teams, self.device, self.watchdog = spec, teams, device, watchdog
+        self.spec, self.teams, self.device = spec, teams, device
         self.config = config = spec.config
+        self.watchdog = watchdog or Unwatched()
         self.team = config.job_teams[teams.team]
         self.state = spec.resume.state
         self.saved_step = self.previous_step = self.state.step
         self.last_batch: Batch | None = None
-        self.losses = Losses()
-        """Those of the weights as they are now."""
-        self.lowest_eval_loss = math.inf
         self.schedule = build_schedule(config)
         layout = config.parallel.fsdp, config.parallel.layer_shards, spec.execution.replayed
         self.dims = ParallelDims(teams, device, *layout)
-        self.train_module = self._build_train_module()
+        modules = build_train_modules(spec, self.dims)
+        self.members = [Member(spec, team, module) for team, module in modules.items()]
+        """The largest comes first."""
+        self.train_module = self.members[0].module
         self.timers = self.train_module.timers
-        self.meter = Meter(device, self.train_module.loss_weights, self.timers)
-        self.stateful = self.train_module.stateful | {"meter": self.meter}
-        self._restore()
         self._begin_syncs()
         batches = build_dataloader(spec, self.team, teams.team_rank, device)
         self.batches = self.enter_context(closing(batches))
-        self.sinks: Sequence[MetricsSink] = ()
-        self.writer: SnapshotWriter | None = None
-        if teams.team_rank == 0:
-            self.sinks = build_sinks(config, self.team, self.state, device)
+        for member in self.members if watchdog and teams.team_rank == 0 else ():
+            assert watchdog is not None
+            member.sinks = build_sinks(config, member.team, self.state, device)
             saved = config.checkpoint, spec.record, spec.models.vocabulary, config.job_teams
-            store, source_files = watchdog.new_store(), spec.models.source_files
+            place = config.job_teams.index(member.team), watchdog.new_store()
             streams = self.dims.layer_shards > 1
-            self.writer = SnapshotWriter(*saved, teams.team, store, source_files, streams)
+            member.writer = SnapshotWriter(*saved, *place, spec.models.source_files, streams)
 
     def train(self) -> TrainState:
         """Run to the end of the phase, or to the step agreed after a signal, and save there."""
@@ -70,10 +61,11 @@ class Trainer(ExitStack):
         while self.state.step < self.spec.stop_step and self._may_begin():
             lr = self.schedule(self.state.phase_step)
             self._step(lr)
-            if self._due(config.precision.max_skipped_steps) or self._due(checkpoint.every):
-                self._stop_if_diverged()
-            if self._due(config.metrics.log_freq):
-                self._record(self.meter.row() | self._team_report() | {"learning_rate": lr})
+            for member in self.members:
+                if self._due(config.precision.max_skipped_steps) or self._due(checkpoint.every):
+                    member.stop_if_diverged(self.state.step)
+                if self._due(config.metrics.log_freq):
+                    member.record(self.state.step, member.training_row(lr))
             marked = config.legacy.evaluation_due(self.state.samples, config.data.train_batch_size)
             wanted = self._due(checkpoint.every, checkpoint.first_checkpoint_step)
             if held_out and (self._due(config.eval.eval_steps) or marked):
@@ -83,11 +75,7 @@ class Trainer(ExitStack):
                 with self.timers("snapshot"):
                     self._save()
         self._save()
-        for sink in self.sinks:
-            sink.close(self.state.step)
-        if self.writer:
-            self.watchdog.waiting_for("the disk to take the last snapshot")
-            self.writer.wait()
+        self._finish()
         return self.state
 
     def _may_begin(self) -> bool:
@@ -105,23 +93,30 @@ class Trainer(ExitStack):
         return periodic or step == self.spec.last_step
 
     def _step(self, lr: float) -> None:
-        state = self.state
+        state, peers = self.state, self.config.distill
         self.watchdog.waiting_for("its batch from the shards")
         with self.timers("data"):
             batch = next(self.batches)
         self.watchdog.waiting_for(self._step_needs())
-        # Dropout is a function of the step, as the data is. So there is no generator to save.
-        seed = derive_seed(state.seed, "dropout", self.team, self.dims.dp_rank, state.step)
-        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` takes a millisecond.
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).manual_seed(seed)
-        self.meter.add(self.train_module.step(batch, lr))
+        self.last_batch = batch.micro_batches[-1]
+        for member in self.members:
+            if member.module.larger:  # It teaches with the decoder that made its predictions.
+                member.module.larger.copy_decoder()
+        for member in self.members:
+            # Dropout is a function of the step, as the data is. So there is no generator to save.
+            seed = derive_seed(state.seed, "dropout", member.team, self.dims.dp_rank, state.step)
+            torch.default_generator.manual_seed(seed)  # `torch.manual_seed` takes a millisecond.
+            if self.device.type != "cpu":
+                torch.get_device_module(self.device).manual_seed(seed)
+            member.meter.add(member.module.step(batch, lr * member.rate_factor))
+            batch, member.losses = member.module.passed_on, Losses()
+            if state.step < peers.burnin_steps or not peers.weight:
+                batch = batch._replace(larger_outputs=())
+            for sink in member.sinks:
+                sink.tick()
+            if member.writer:
+                member.writer.check()
         self.state = state.advanced(self.config.data.train_batch_size)
-        self.last_batch, self.losses = batch.micro_batches[-1], Losses()
-        for sink in self.sinks:
-            sink.tick()
-        if self.writer:
-            self.writer.check()
 
     def _step_needs(self) -> str:
         config = self.config
@@ -135,85 +130,34 @@ class Trainer(ExitStack):
         }
         return " or ".join(need for need, applies in needs.items() if applies)
 
-    def _team_report(self) -> dict[str, float]:
-        module = self.train_module
-        reports = [module.codistiller.report(), *(sync.report() for sync in module.syncs.values())]
-        return {name: value for report in reports for name, value in report.items()}
-
-    def _record(self, row: dict[str, float]) -> None:
-        for sink in self.sinks:
-            sink.write(self.state.step, row)
-
     def _evaluate(self) -> None:
         self.watchdog.waiting_for("the evaluation, in which all teams take part")
-        sources = self.spec.data.held_out
-        with self.timers("evaluation"), self.train_module.evaluating():
-            results = combined(sources, [self._evaluate_on(each.batches) for each in sources])
-        self._record(results)
-        if math.isfinite(loss := results["eval_mlm_loss"]) and self.spec.trains_mlm_head:
-            self.losses = Losses(loss, checksum(sources))
-        if self.config.eval.reaches_target(results) and self.state.step < self.spec.stop_step:
-            self.watchdog.stop_here()
+        for member in self.members:
+            member.record(self.state.step, results := member.evaluate())
+            if self.config.eval.reaches_target(results) and self.state.step < self.spec.stop_step:
+                self.watchdog.stop_here()
 
     def _improved(self) -> bool:
         """Whether any team's evaluation at this step was its best in this job."""
-        loss = math.inf if self.losses.eval_loss is None else self.losses.eval_loss
-        improved = torch.tensor(int(loss < self.lowest_eval_loss))
-        self.lowest_eval_loss = min(loss, self.lowest_eval_loss)
+        improved = torch.tensor(sum(member.improved() for member in self.members))
         if self.teams.num_teams > 1:
             dist.all_reduce(improved, group=self.teams.peer_group)
         return bool(improved)
 
-    def _evaluate_on(self, batches: list[Rows]) -> dict[str, float]:
-        teams, dims = self.teams, self.dims
-        share = batches[dims.dp_rank :: dims.dp_size]
-        fillers = [None] * (len(batches[:: dims.dp_size]) - len(share)) * dims.sharded
-        return evaluate(self.train_module.model, [*share, *fillers], self.spec.precision, teams)
-
-    def _stop_if_diverged(self) -> None:
-        scale, limit = self.train_module.loss_scale, self.config.precision.max_skipped_steps
-        skipped, step = int(scale.skipped_in_a_row), self.state.step
-        # A dynamic scale skips its first few steps by design, while it comes down.
-        if skipped >= (limit if scale.dynamic else min(limit, self.spec.last_step)):
-            remedy = "use --precision bf16 or fp32, or " * (self.spec.precision == "fp16")
-            raise InputError(
-                f"team {self.team}'s loss or gradients were not finite (NaN or inf) for "
-                f"{skipped} steps in a row, up to step {step}; none of them changed the "
-                f"weights. Check the starting weights and the data, {remedy}lower --learning_rate "
-                "and go back to an earlier snapshot with --resume_step"
-            )
-        if skipped and not scale.dynamic and step == self.spec.last_step and self.sinks:
-            logger.warning(
-                f"team {self.team}'s last {skipped} step(s) were not finite, so its final weights "
-                "may be of no use; the last snapshot before those steps is kept"
-            )
-
     def _save(self) -> None:
-        wanted = self.state.step > self.saved_step and not self.config.checkpoint.skip_checkpoint
-        if wanted and (self.writer or self.dims.sharded):
+        if self.state.step > self.saved_step and not self.config.checkpoint.skip_checkpoint:
             self.watchdog.waiting_for("the disk to take the previous snapshot")
-            if self.last_batch and self.spec.trains_mlm_head:
-                loss = self.train_module.loss_on(self.last_batch)
-                self.losses = self.losses._replace(batch_loss=loss)
-            state = {
-                f"{prefix}.{key}": value
-                for prefix, each in self.stateful.items()
-                for key, value in each.state_dict().items()
-            }
-            part: Part = {"model": self.train_module.saved_weights, "state": state}
-            if self.writer:
-                self.writer.save(self.state, part, self.losses)
-            else:
-                lend_shards(part)
+            for member in self.members:
+                member.save(self.state, self.last_batch)
         self.saved_step = self.state.step
 
-    def _restore(self) -> None:
-        """From whole tensors, whatever layout saved them."""
-        state = self.spec.models.starting_state(self.config, self.spec.resume, self.team)
-        for name, each in self.stateful.items():
-            prefix = f"{name}."
-            if own := {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}:
-                each.load_state_dict(own)
+    def _finish(self) -> None:
+        for member in self.members:
+            for sink in member.sinks:
+                sink.close(self.state.step)
+            if member.writer:
+                self.watchdog.waiting_for("the disk to take the last snapshot")
+                member.writer.wait()
 
     def _begin_syncs(self) -> None:
         tokens = self.config.data.train_batch_size * self.spec.data.tokens_per_sample
@@ -221,11 +165,3 @@ class Trainer(ExitStack):
             self.watchdog.waiting_for("the weights that the teams share")
             self.callback(sync.close)
             sync.begin(self.state.step, self.spec.last_step, tokens)
-
-    def _build_train_module(self) -> TrainModule:
-        spec, config, dims = self.spec, self.config, self.dims
-        student = spec.models.configs[self.team]
-        teacher = build_teacher(spec.teacher, config, dims, student) if spec.teacher else None
-        model = spec.models.starting(config, spec.resume, self.team, dims)
-        saved = spec.resume.snapshot.settings if spec.resume.snapshot else None
-        return build_train_module(model, config, spec.models, dims, spec.precision, teacher, saved)

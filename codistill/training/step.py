@@ -15,14 +15,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from codistill.distill.codistiller import Codistiller
-from codistill.distill.source import TargetSource
+from codistill.codistillation.codistiller import Codistiller
+from codistill.codistillation.source import TargetSource
 from codistill.losses import Divergence, Term, head_loss
 from codistill.losses.logits import shard_of
 from codistill.metrics.meter import LOSSES, StepResult
 from codistill.metrics.peaks import peak_flops
 from codistill.metrics.timers import Timers
-from codistill.models.batch import Batch, Shape
+from codistill.models.batch import PREDICTIONS, TOKENS, Batch, Shape
 from codistill.ops.replay import Replayed
 from codistill.optim.ema import MovingAverage
 from codistill.optim.optimizer import Optimizer
@@ -30,10 +30,10 @@ from codistill.optim.precision import LossScale, autocast
 from codistill.parallel.gradients import GradientReducer
 from codistill.parallel.replica import Replica
 from codistill.sync.base import ParameterSync
-from codistill.teacher.output import TeacherOutput
-from codistill.teacher.source import Teacher
+from codistill.teacher.output import TeacherOutput, as_teacher_output
+from codistill.teacher.source import LargerModel, Teacher
+from codistill.training.task_loss import TaskLoss
 
-_PREDICTIONS, _SEQUENCES, _TOKENS = range(len(Shape._fields))  # A loss is a mean over one of them.
 _RUINED = 1e30  # Stands for a loss of NaN, which JSON cannot hold.
 
 
@@ -44,6 +44,8 @@ class StepBatch(NamedTuple):
     teacher_outputs: Sequence[TeacherOutput] = ()
     """For each of those, if the teacher is cached."""
     flops: float = 0.0
+    larger_outputs: Sequence[TeacherOutput] = ()
+    """For each of those, what the family's next larger model has just predicted."""
 
 
 class Distillation(NamedTuple):
@@ -69,6 +71,10 @@ class TrainModule:
     codistiller: Codistiller
     teacher: Teacher | None
     timers: Timers
+    task: TaskLoss | None = None
+    larger: LargerModel | None = None
+    """In a family, the next larger model."""
+    has_smaller: bool = False
 
     def __post_init__(self) -> None:
         self.model, self.teams = self.replica.model, self.replica.teams
@@ -87,7 +93,9 @@ class TrainModule:
             self._lr = torch.zeros(())
             self._counts = torch.zeros(len(Shape._fields), dtype=torch.int64)
             self._sums = torch.zeros(len(Shape._fields), len(LOSSES))
-        self._passes: Callable[..., None] = self._run_passes
+        self.passed_on = StepBatch(())
+        """If it `has_smaller`, the last step's batch with all that that model learns from."""
+        self._passes: Callable[..., TeacherOutput] = self._run_passes
         self._update: Callable[[], Tensor] = self._run_update
         if self.replica.dims.replays:
             self._passes, self._update = Replayed(self._passes), Replayed(self._update)
@@ -97,10 +105,16 @@ class TrainModule:
         batches = data.micro_batches
         self._team_sum(torch.sum(torch.stack([b.counts for b in batches]), 0, out=self._counts))
         taught = self.teacher.outputs(batches, data.teacher_outputs) if self.teacher else ()
+        lessons = []
         with self.parameters.lowered():
-            for n, (batch, teacher_output) in enumerate(zip_longest(batches, taught)):
+            for n, (batch, *given) in enumerate(zip_longest(batches, taught, data.larger_outputs)):
                 reduces = self._reducer is not None and n == len(batches) - 1
-                self._passes(batch, teacher_output, reduces, self._settle_targets(batch))
+                own = self._passes(batch, *given, reduces, self._settle_targets(batch))
+                if self.has_smaller:  # The next replay would overwrite them.
+                    lessons.append([_cloned(given[0] or {}), _cloned(own)])
+        if lessons:
+            teachers, larger = zip(*lessons, strict=True)
+            self.passed_on = data._replace(teacher_outputs=teachers, larger_outputs=larger)
         if self._reducer:
             self._reducer.finish()
             self.replica.reduce_split_gradients()
@@ -115,23 +129,34 @@ class TrainModule:
         totals = self._team_sum(torch.cat((figures[1:], sent)))
         shards, grad_norm = self.replica.dims.layer_shards, figures[0]
         ideal = data.flops / shards / self._peak_flops if self._peak_flops else 0.0
-        tokens = self._counts[_TOKENS] // shards
+        tokens = self._counts[TOKENS] // shards
         return StepResult(totals[:-1], grad_norm, tokens, totals[-1], ideal)
 
     def _run_passes(
-        self, batch: Batch, teacher_output: TeacherOutput, reduces: bool, targets: Hashable
-    ) -> None:
+        self,
+        batch: Batch,
+        teacher_output: TeacherOutput,
+        larger_output: TeacherOutput | None,
+        reduces: bool,
+        targets: Hashable,
+    ) -> TeacherOutput:
         """Add to the gradients and to the losses' sums. Other `targets` need another graph."""
         # Each loss is a sum over rows, divided by the team's rows in the whole step. So neither
         # accumulation nor the number of ranks changes it. The replica divides by the team's size.
         scales = self.loss_scale.value * self.teams.team_size / self._counts.clamp(min=1)
         if self.teacher:
             self.teacher.latest = teacher_output
-        with self._reducer.overlapping() if self._reducer and reduces else nullcontext():
-            loss = self._loss(batch, scales)
+        if self.larger:
+            self.larger.latest = larger_output or {}
+        states = self.teacher is not None and self.teacher.gives_states
+        overlap = self._reducer.overlapping() if self._reducer and reduces else nullcontext()
+        with overlap, autocast(self.device, self.precision):
+            outputs = self.model(batch, states=states)
+        loss = self._loss(outputs, batch, scales)
         # A graph must end on the thread on which it began.
         with torch.autograd.set_multithreading_enabled(False):
             loss.backward()
+        return as_teacher_output(outputs) if self.has_smaller else {}
 
     def _run_update(self) -> Tensor:
         """Returns the gradients' norm, and then this rank's share of each loss."""
@@ -143,20 +168,32 @@ class TrainModule:
         self._sums.zero_()
         return torch.cat((grad_norm[None].double(), means))
 
-    def _loss(self, batch: Batch, scales: Tensor) -> Tensor:
+    def _loss(self, outputs: dict[str, Any], batch: Batch, scales: Tensor) -> Tensor:
+        sums = list(self.task.sums(outputs["task"], batch, self._taught) if self.task else ())
+        if self.teacher and self.loss_weights.get("hidden_loss"):
+            kind = TOKENS if self.teacher.gives_states else PREDICTIONS
+            with autocast(self.device, self.precision):
+                error = self.teacher.hidden_loss(outputs, batch.counts[kind])
+            sums.append(("hidden_loss", kind, error))
+        totals = [] if self.task else self._head_losses(outputs, batch, scales)
+        for name, kind, value in sums:
+            self._sums[kind, LOSSES.index(name)].add_(value.detach())
+            totals.insert(0, value * scales[kind] * self.loss_weights[name])
+        return reduce(torch.add, totals)
+
+    @property
+    def _taught(self) -> dict[str, Tensor]:
+        """By the name of its loss, each teaching model's output for the task."""
+        sources = {"teacher_loss": self.teacher, "peer_loss": self.larger}
+        return {name: each.latest["task"] for name, each in sources.items() if each and each.latest}
+
+    def _head_losses(self, outputs: dict[str, Any], batch: Batch, scales: Tensor) -> list[Tensor]:
         distillations, totals = self.distillations.values(), []
-        states = self.teacher is not None and not self.teacher.has_head
         with autocast(self.device, self.precision):
-            outputs = self.model(batch, states=states)
             targets = [
                 each.source.targets({head: outputs[head] for head in each.heads}, batch)
                 for each in distillations
             ]
-            if self.teacher and (weight := self.loss_weights.get("hidden_loss")):
-                kind = _TOKENS if states else _PREDICTIONS
-                error = self.teacher.hidden_loss(outputs, batch.counts[kind])
-                self._sums[kind, LOSSES.index("hidden_loss")].add_(error.detach())
-                totals.append(error * scales[kind] * weight)
         for n, head in enumerate(self.model.heads):
             shard, task = shard_of(outputs[head]), f"{head}_loss"
             labels = shard.all_rows(batch.labels[head])
@@ -170,7 +207,7 @@ class TrainModule:
             for name, value in zip(terms, loss.sums, strict=True):
                 self._sums[n, LOSSES.index(name)].add_(value, alpha=share)
             totals.append(loss.total)
-        return reduce(torch.add, totals)
+        return totals
 
     def _settle_targets(self, batch: Batch) -> Hashable:
         def outputs(heads: Sequence[str]) -> dict[str, Any]:
@@ -223,3 +260,7 @@ class TrainModule:
         with self.average.applied() if self.average else nullcontext(), self.parameters.lowered():
             yield
             self.replica.reshard()
+
+
+def _cloned(output: TeacherOutput) -> TeacherOutput:
+    return {name: values.clone() for name, values in output.items()}

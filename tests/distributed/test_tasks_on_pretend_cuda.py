@@ -10,14 +10,14 @@ from pretend_cuda import flash, hooks, syncs
 from pretend_cuda.build import build_shim
 from pretend_cuda.server import Server
 
-from codistill.finetuning.train import Finetuner
+from codistill.training.loop import Trainer
 
 STEPS = 20
 BRIEF = flags(learning_rate=1e-3, max_steps=STEPS, train_batch_size=8)
 
 
 def watch_training(rank, argv):
-    Finetuner._fit = syncs.recording()(Finetuner._fit)
+    Trainer._step = syncs.recording()(Trainer._step)
     hooks.run_command(rank, argv)
 
 
@@ -49,9 +49,8 @@ def test_finetune_follows_the_cpu(on_device, printed, assets, tmp_path, family, 
     output = on_device(*command, tmp_path / "device", f"--precision={precision}")
     assert f"in {precision} on cuda" in output
     assert (flash.ANNOUNCEMENT in output) == (precision != "fp32")
-    (waits,) = syncs.recordings(output)
-    in_steps = {sync: n for sync, n in waits.items() if sync.kind != "copy to device" or n > 3}
-    assert in_steps == {("Finetuner._fit", "read a value"): 10}  # One for each line of progress.
+    waits = syncs.recordings(output)
+    assert len(waits) == STEPS and not any(waits)
 
     printed(*command, tmp_path / "cpu", "--precision=fp32")
     expected = predictions(tmp_path / "cpu")

@@ -1,7 +1,6 @@
 """`finetune`, and its result in transformers."""
 
 import json
-from itertools import islice
 
 import families
 import pytest
@@ -12,11 +11,14 @@ from harness import ROOT, flags, start_training
 from labelled import write_table, write_task
 
 from codistill.cli import main
+from codistill.data.loader import Request
+from codistill.data.seeds import derive_seed
 from codistill.data.tokenizer.training import train_bpe
 from codistill.experiments.suite import read_suite
 from codistill.finetuning.config import SuiteConfig, TaskConfig
+from codistill.finetuning.rows import TokenRow
+from codistill.finetuning.samples import TaskSamples
 from codistill.finetuning.tasks import read_task
-from codistill.finetuning.train import shuffled_batches
 
 METRICS = {"classes": "accuracy", "scores": "spearman", "tags": "f1"}
 BRIEF = {"learning_rate": 0.01, "max_steps": 6, "train_batch_size": 16}
@@ -131,7 +133,9 @@ def test_the_updates_are_those_of_transformers_with_adamw(finetune, assets, tmp_
     train = read_task(TaskConfig(train_file=files[0], eval_file=files[1])).train
     optimizer = torch.optim.AdamW(theirs.parameters(), BRIEF["learning_rate"], weight_decay=0)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 2, 10)
-    for rows in islice(shuffled_batches(96, 16, seed=42), 10):
+    order = TaskSamples([[TokenRow([0], [0])]] * 96)
+    for first in range(0, 160, 16):
+        rows = order.read(Request(derive_seed(42, "data", 1, 0), first, 16)).next_sentence_labels
         inputs = tokenizer([train.texts[n][0] for n in rows], padding=True, return_tensors="pt")
         labels = torch.tensor([theirs.config.label2id[train.labels[n]] for n in rows])
         theirs(**inputs, labels=labels).loss.backward()

@@ -21,7 +21,7 @@ from codistill.data.shards.reader import Reader, find_shards
 from codistill.eval.progress import Progress
 from codistill.experiments.minimal_pairs import pseudo_log_likelihoods
 from codistill.finetuning.config import QUICK_TASKS
-from codistill.finetuning.train import Finetuner
+from codistill.job.finetune import Finetuner
 
 ODD = "<img src=x> $a^$|北京"
 BRIEF = flags(learning_rate=0.01, max_steps=4)

@@ -10,9 +10,9 @@ from harness import ROOT
 import codistill
 
 LAYERS = """
-    __main__ api cli experiments job plan training spec config finetuning eval compat checkpoint
-    teacher distill sync comm metrics parallel optim models data losses ops distributed options
-    storage errors
+    __main__ api cli experiments job plan training spec config finetuning eval compat
+    students checkpoint teacher codistillation sync comm metrics parallel optim models data losses
+    ops distributed options storage errors
 """.split()  # noqa: SIM905
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from codistill.codistillation.exchange import Heads, heads
 from codistill.comm import codec
 from codistill.comm.formats import WeightFormat
-from codistill.distill.exchange import Heads, heads
 from codistill.distributed.dtensor import fill, is_sharded
 from codistill.distributed.teams import Teams
 from codistill.ops.transfer import send

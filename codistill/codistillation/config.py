@@ -20,6 +20,9 @@ _SEVERAL_TEAMS = Condition(lambda o: o.num_teams != 1, "with --num_teams 2 or mo
 _CODISTILS = Condition(
     lambda o: o.online_distillation != "none" and o.num_teams != 1, "with --online_distillation"
 )
+_EXCHANGES = Condition(
+    lambda o: _CODISTILS.holds(o) and o.online_distillation != "family", _CODISTILS.words
+)
 _SWAPS = Condition(
     lambda o: o.online_distillation in ("original", "overlap") and o.num_teams != 1,
     "with --online_distillation weights or overlap",
@@ -56,8 +59,9 @@ def _for_peers_or(teachers_own: str | None) -> Condition:
 class DistillConfig:
     """Teams and codistillation"""
 
-    mode: Mode = option(
-        "swap weights, swap them in the background (overlap), or exchange logits",
+    mode: Literal["none", "original", "overlap", "logit", "family"] = option(
+        "swap weights, swap them in the background (overlap), exchange logits, or let each of a "
+        "family's models teach the next smaller",
         "none",
         flag="online_distillation",
         aliases=MODE_ALIASES,
@@ -107,7 +111,7 @@ class DistillConfig:
     )
     peer_dropout: bool = option("run the peers with dropout", False, needs=_SWAPS)
     topology: Topology = option(
-        "learn from all the other teams, or from the next only", "all", when=_CODISTILS
+        "learn from all the other teams, or from the next only", "all", when=_EXCHANGES
     )
     pull: float = option(
         "to average the teams' weights, give --diloco_steps",
@@ -164,6 +168,11 @@ class DistillConfig:
         return self.mode != "none"
 
     @property
+    def family(self) -> bool:
+        """Whether every rank trains all the teams' models, on the same batch."""
+        return self.mode == "family"
+
+    @property
     def overlaps(self) -> bool:
         return self.mode == "overlap"
 
@@ -218,7 +227,7 @@ class DistillConfig:
         return [other for other in range(num_teams) if other != team]
 
     def __post_init__(self) -> None:
-        if self.folder and self.exchanges_logits:
+        if self.folder and (self.exchanges_logits or self.family):
             raise InputError(f"--exchange_dir applies only {_SWAPS.words}")
         if self.compact and self.reverse:
             raise InputError(

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from codistill.checkpoint.config import CheckpointConfig, InitConfig
 from codistill.checkpoint.migrate import RemovedConfig
+from codistill.codistillation.config import DistillConfig
 from codistill.compat.config import UNUSED, LegacyConfig
 from codistill.data.config import DataConfig, StorageConfig
-from codistill.distill.config import DistillConfig
 from codistill.distributed.config import ParallelConfig, RuntimeConfig, ranks_per_team
 from codistill.errors import InputError, did_you_mean
 from codistill.eval.config import EvalConfig
@@ -28,6 +28,8 @@ TRAINED = Origin("the default for trained weights")
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
+    command: ClassVar[str] = "train"
+
     recipe: tuple[Path, ...] = free(
         "a TOML file of flags, or a preset's name", (), common=True, repeats=True
     )
@@ -88,6 +90,12 @@ class TrainConfig:
                 f"--diloco_deadline {self.diloco.deadline:g} must be less than "
                 f"--timeout {parallel.timeout:g}, since the last round may take that long"
             )
+        apart = self.diloco.every or parallel.fsdp or parallel.tensor_parallel_size > 1
+        if distill.family and apart:
+            raise InputError(
+                "every rank holds a family's models whole, so leave out --fsdp, "
+                "--tensor_parallel_size and --diloco_steps"
+            )
         if self.init.init_checkpoint and self.teacher.init_teacher_layers:
             raise InputError("give either --init_checkpoint or --init_teacher_layers")
         if self.teacher.ranks % (shards := parallel.layer_shards):
@@ -132,6 +140,11 @@ class TrainConfig:
         return bool(self.init.init_checkpoint or self.teacher.init_teacher_layers)
 
     @property
+    def has_task(self) -> bool:
+        """Whether the models learn a task from rows of text, and not masked tokens from shards."""
+        return False
+
+    @property
     def averages_between_jobs(self) -> bool:
         return bool(self.distill.folder and self.diloco.every)
 
@@ -149,13 +162,21 @@ class TrainConfig:
         return range(self.num_teams) if index is None else range(index, index + 1)
 
     @property
+    def groups(self) -> int:
+        """Into how many the job's ranks are split. A family's teams all share theirs."""
+        return 1 if self.distill.family else len(self.job_teams)
+
+    def teams_of(self, group: int) -> range:
+        return self.job_teams if self.distill.family else self.job_teams[group : group + 1]
+
+    @property
     def fewest_ranks(self) -> int:
-        return len(self.job_teams) * self.parallel.tensor_parallel_size + self.teacher.ranks
+        return self.groups * self.parallel.tensor_parallel_size + self.teacher.ranks
 
     def team_size(self, world_size: int) -> int:
         students = world_size - self.teacher.ranks
         try:
-            return ranks_per_team(students, len(self.job_teams), self.parallel.tensor_parallel_size)
+            return ranks_per_team(students, self.groups, self.parallel.tensor_parallel_size)
         except InputError as error:
             aside = f"besides --teacher_ranks {self.teacher.ranks}, " * bool(self.teacher.ranks)
             raise InputError(f"{aside}{error}") from None
@@ -165,12 +186,16 @@ class TrainConfig:
             "num_teams": self.num_teams,
             "distillation_loss": self.distill.loss_name,
         }
-        resolved["text"] = list(map(str, self.data.text))
-        resolved["recipe"] = list(map(str, self.recipe))
         used = (item for item in (values(self) | resolved).items() if item[0] not in UNUSED)
-        return {name: str(value) if isinstance(value, Location) else value for name, value in used}
+        return {name: _as_json(value) for name, value in used}
 
     def settings(self) -> dict[str, Any]:
         """The options that decide what is learnt."""
         known = fields(self)
         return {k: v for k, v in self.as_json().items() if "free" not in known[k].metadata}
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_as_json, value))
+    return str(value) if isinstance(value, Location) else value

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from codistill.codistillation.config import DistillConfig, LossName, Mode, Topology
+from codistill.codistillation.exchange import Exchange, heads
+from codistill.codistillation.folder import FolderSwap, SharedFolder
+from codistill.codistillation.logits import LogitExchange
+from codistill.codistillation.peers import Forward, Peers
+from codistill.codistillation.source import TargetSource
+from codistill.codistillation.weights import WeightSwap
 from codistill.comm.formats import Payload, WeightFormat
-from codistill.distill.config import DistillConfig, LossName, Mode, Topology
-from codistill.distill.exchange import Exchange, heads
-from codistill.distill.folder import FolderSwap, SharedFolder
-from codistill.distill.logits import LogitExchange
-from codistill.distill.peers import Forward, Peers
-from codistill.distill.source import TargetSource
-from codistill.distill.weights import WeightSwap
 from codistill.distributed.teams import Teams, check_unmerged, unwrap
 from codistill.errors import InputError
 from codistill.losses import Divergence, Term, head_loss
@@ -93,6 +93,8 @@ class Codistiller(TargetSource):
         published: nn.Module | None = None,
     ) -> None:
         self._config = config = _as_config(locals())
+        if config.family:
+            raise InputError("only the trainer can run a family; use the mode logit")
         if folder and teams.num_teams > 1:
             raise InputError("with a folder each job is one team; pass teams=codistill.split(1)")
         if published is not None and pull:

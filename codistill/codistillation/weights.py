@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from codistill.codistillation.config import DistillConfig
+from codistill.codistillation.exchange import Exchange, Heads
+from codistill.codistillation.peers import Peers
 from codistill.comm import codec
 from codistill.comm.link import Link, Transfer
-from codistill.distill.config import DistillConfig
-from codistill.distill.exchange import Exchange, Heads
-from codistill.distill.peers import Peers
 from codistill.distributed.dtensor import local, part_for
 
 

@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from codistill.codistillation.config import DistillConfig
+from codistill.codistillation.exchange import Exchange, Heads
+from codistill.codistillation.peers import Peers
 from codistill.comm import codec
 from codistill.comm.formats import WeightFormat
 from codistill.comm.store import Expected, WeightStore, model_digest
-from codistill.distill.config import DistillConfig
-from codistill.distill.exchange import Exchange, Heads
-from codistill.distill.peers import Peers
 from codistill.errors import InputError, logger
 from codistill.storage.clients import open_url
 from codistill.storage.urls import location

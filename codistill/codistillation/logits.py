@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from codistill.codistillation.config import DistillConfig
+from codistill.codistillation.exchange import Exchange, Heads, Predictions
 from codistill.comm.link import Link
 from codistill.comm.payloads import DensePayload, build_payload
-from codistill.distill.config import DistillConfig
-from codistill.distill.exchange import Exchange, Heads, Predictions
 from codistill.distributed.teams import Teams
 from codistill.errors import InputError
 from codistill.losses import LazyLogits, Logits, Sparse

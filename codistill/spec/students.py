@@ -1,0 +1,71 @@
+"""What `codistill distill` chooses for its students: their shapes, and how long they train."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from codistill.checkpoint.loading import SavedModel
+from codistill.config.distill import DistillRunConfig
+from codistill.errors import InputError
+from codistill.models.build import parameter_count
+from codistill.models.families import BertConfig
+from codistill.spec.data import TrainingData
+from codistill.students.config import TeacherKind
+
+_TOKENS_IN_A_STEP = {"cpu": 512, "gpu": 4096}
+_FLOPS = {"cpu": 2.5e14, "gpu": 5e16}
+"""For each rank. It takes two cores about 40 minutes."""
+_MOST_EPOCHS, _FEWEST_STEPS = 8, 300
+_RATE = 2e-4
+
+
+def teacher_kind(teacher: SavedModel, given: TeacherKind | None) -> TeacherKind:
+    """The one that is `given`, if the teacher can be that."""
+    possible = ["classifier", "cross_encoder"] if teacher.task_head else ["embedder"]
+    possible += [] if teacher.task_head or "mlm" in teacher.lacking_heads else ["masked_lm"]
+    if given and given not in possible:
+        raise InputError(f"--teacher_kind must be {' or '.join(possible)} for {teacher.origin}")
+    return given or _likeliest_kind(teacher)
+
+
+def _likeliest_kind(teacher: SavedModel) -> TeacherKind:
+    source = teacher.source_files
+    if teacher.task_head is None:
+        embeds = source.json("modules.json") or "mlm" in teacher.lacking_heads
+        return "embedder" if embeds else "masked_lm"
+    shape, labels = teacher.own_task(), " ".join(teacher.task_head.labels).lower()
+    ranks = shape.kind == "odds" and shape.outputs == 1
+    marked = source.config.keys() & {
+        "sentence_transformers",
+        "sbert_ce_default_activation_function",
+    }
+    return "cross_encoder" if ranks or marked or "entail" in labels else "classifier"
+
+
+def with_student_schedule(
+    config: DistillRunConfig,
+    teacher: BertConfig,
+    students: Sequence[BertConfig],
+    data: TrainingData,
+    dp_size: int,
+    device: torch.device,
+) -> DistillRunConfig:
+    """A student gains from every further token, so the length is what a device can afford."""
+    place, unit = "cpu" if device.type == "cpu" else "gpu", config.data.gradient_accumulation_steps
+    tokens = _TOKENS_IN_A_STEP[place] * (1 if config.has_task else 4)  # Few are masked.
+    batch = unit * dp_size * math.ceil(tokens / data.tokens_per_sample / unit)
+    config = config.implying("the length of the rows", train_batch_size=batch)
+    config = config.implying("the default for distill", learning_rate=_RATE)
+    if config.schedule.epochs or config.schedule.max_tokens:
+        return config
+    each_token = 2 * _products(teacher) + 6 * sum(map(_products, students))
+    affordable = _FLOPS[place] * dp_size * len(students) / each_token / data.tokens_per_sample
+    steps = min(affordable, _MOST_EPOCHS * data.size) / config.data.train_batch_size
+    return config.implying("the text, the models and the device", max_steps=math.ceil(steps))
+
+
+def _products(model: BertConfig) -> float:
+    """The weights that each token is multiplied by. About a sixth of the tokens are masked."""
+    table = model.vocab_size * model.hidden_size
+    return max(1, parameter_count(model) - table) + (0 if model.task else table / 6)
