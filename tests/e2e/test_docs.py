@@ -25,6 +25,7 @@ FENCE = re.compile(r"^(<!-- not tested: .*\n)?```(\w*)\n((?:.*\n)*?)```$", re.MU
 # These go after the page's own flags, and so override them and any recipe.
 TEST_SIZE = {
     "prepare": "--num_workers=1",
+    "distill": "--max_steps=4 --num_workers=0",
     "train": "--max_steps=4 --burnin_steps=1 --distillation_steps=2 --train_batch_size=8 "
     "--gradient_accumulation_steps=1 --num_eval_examples=16 --num_workers=0",
 }
