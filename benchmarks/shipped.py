@@ -55,8 +55,12 @@ def texts_for(case: str, tasks: Path, corpus: Path) -> list[str]:
         lines = ["\t".join(pair) for pair in task_in(tasks / "stsb").train.texts]
     elif case == "tagger":  # One of each pair, so that no held-out sentence has a paraphrase.
         lines = wiki + sentences("mrpc")[::2]
+    elif case == "classifier":
+        lines = sentences("sst2")
     else:
-        lines = sentences("sst2") if case == "classifier" else sentences("stsb") + wiki
+        web = tasks / "ud_ewt" / "en_ewt-ud-train.conllu.gz"
+        words = read_task(TaskConfig(train_file=web, eval_file=web)).train.texts
+        lines = sentences("stsb") + wiki + list(map(" ".join, words))
     lines = list(dict.fromkeys(lines))
     random.Random(0).shuffle(lines)
     return lines
@@ -161,7 +165,7 @@ def main() -> None:
         return
     args.work.mkdir(parents=True, exist_ok=True)
     (text := args.work / "text.txt").write_text("\n".join(lines) + "\n")
-    flags += [f"--eval_file={args.tasks / task / 'dev.tsv'}"] if task else []
+    flags = [f"--eval_file={args.tasks / task / 'dev.tsv'}", *flags] if task else flags
     run = args.work / "run"
     codistill(
         [

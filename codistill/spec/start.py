@@ -34,7 +34,7 @@ def initial_model(config: TrainConfig, team: int, teacher: TeacherSpec | None) -
         own = None if one_start(config) else team
         return _hints(config, team).open(config.init.init_checkpoint, own, any_team=True)
     if teacher and isinstance(config, DistillRunConfig):
-        layers = spread_layers(teacher.config.num_hidden_layers, config.students.shapes[team][0])
+        layers = spread_layers(teacher.config, config.students.shapes[team][0])
         return with_layers(open_teacher(teacher, config), layers)
     if teacher and config.teacher.init_teacher_layers:
         return _layers_of(open_teacher(teacher, config), config.teacher.init_teacher_layers)

@@ -17,7 +17,7 @@ _TOKENS_IN_A_STEP = {"cpu": 512, "gpu": 4096}
 _FLOPS = {"cpu": 2.5e14, "gpu": 5e16}
 """For each rank. It takes two cores about 40 minutes."""
 _MOST_EPOCHS, _FEWEST_STEPS = 8, 300
-_RATE = 2e-4
+_RATE_AT_768, _HIGHEST_RATE = 2e-4, 2e-3
 
 
 def teacher_kind(teacher: SavedModel, given: TeacherKind | None) -> TeacherKind:
@@ -56,13 +56,18 @@ def with_student_schedule(
     tokens = _TOKENS_IN_A_STEP[place] * (1 if config.has_task else 4)  # Few are masked.
     batch = unit * dp_size * math.ceil(tokens / data.tokens_per_sample / unit)
     config = config.implying("the length of the rows", train_batch_size=batch)
-    config = config.implying("the default for distill", learning_rate=_RATE)
+    config = config.implying("the default for distill", learning_rate=_rate(students))
     if config.schedule.epochs or config.schedule.max_tokens:
         return config
     each_token = 2 * _products(teacher) + 6 * sum(map(_products, students))
     affordable = _FLOPS[place] * dp_size * len(students) / each_token / data.tokens_per_sample
     steps = min(affordable, _MOST_EPOCHS * data.size) / config.data.train_batch_size
     return config.implying("the text, the models and the device", max_steps=math.ceil(steps))
+
+
+def _rate(students: Sequence[BertConfig]) -> float:
+    widest = max(each.hidden_size for each in students)
+    return float(f"{min(_HIGHEST_RATE, _RATE_AT_768 * (768 / widest) ** 1.3):.2g}")
 
 
 def _products(model: BertConfig) -> float:

@@ -17,10 +17,13 @@ from codistill.models.families import BertConfig
 _LAYER = re.compile(r"((?:^|\.)layers?\.)(\d+)(?=\.)")
 
 
-def spread_layers(depth: int, count: int) -> list[int]:
-    """Which of a teacher's `depth` layers a student of `count` starts from."""
-    if count > depth:
+def spread_layers(teacher: BertConfig, count: int) -> list[int]:
+    """Those that a student of `count` layers starts from."""
+    if count > (depth := teacher.num_hidden_layers):
         raise InputError(f"--num_layers {count} is more than the teacher's {depth}")
+    # Taggers and cross-encoders did better from the last layer of each group, and others did not.
+    if teacher.task and teacher.task.kind in ("tags", "odds"):
+        return [(n + 1) * depth // count - 1 for n in range(count)]
     return [round(n * (depth - 1) / max(1, count - 1)) for n in range(count)]
 
 
