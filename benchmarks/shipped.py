@@ -114,7 +114,7 @@ def plain(name: str, layers: Sequence[int], rate: float, lines: list[str], task:
         for column in zip(*task.eval.texts, strict=True)
     ]
     if embeds:
-        return spearmanr(F.cosine_similarity(*columns), task.eval.labels)[0]
+        return spearmanr(F.cosine_similarity(columns[0], columns[1]), task.eval.labels)[0]
     return float(
         (columns[0].argmax(1) == torch.tensor([*map(int, task.eval.labels)])).float().mean()
     )

@@ -1,6 +1,6 @@
 """An exported folder as one torch module, with the inputs and outputs that servers expect."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from codistill.checkpoint.loading import SavedModel
-from codistill.checkpoint.onnx_sentence import UnsupportedModule, read_sentence_head
 from codistill.errors import InputError, abridged, logger
 from codistill.models.fallback_config import quiet_transformers
+from codistill.models.task import TaskHead
 from codistill.storage.files import read_json
 
 _CLASSIFIER = "ForSequenceClassification"
@@ -30,14 +30,15 @@ class ServedModel(nn.Module):
 
     def __init__(self, saved: SavedModel, folder: Path) -> None:
         super().__init__()
-        try:
-            self.sentence_head = read_sentence_head(folder)
-        except UnsupportedModule as module:
-            self.sentence_head = None
-            logger.warning(
-                f"ONNX cannot hold {saved.origin}'s module {module}, so the graph has no "
-                "sentence_embedding; sentence-transformers can still finish its output"
-            )
+        self.sentence_head = None
+        if not saved.task_head and saved.source_files.json("modules.json"):
+            try:
+                self.sentence_head = _SentenceHead(saved)
+            except InputError as error:
+                logger.warning(
+                    f"{error}. So the graph has no sentence_embedding, and sentence-transformers "
+                    "must finish its output"
+                )
         self.purpose = "" if self.sentence_head else _purpose(saved, folder)
         with quiet_transformers() as transformers:
             kind = getattr(transformers, f"AutoModel{self.purpose}")
@@ -74,6 +75,43 @@ class ServedModel(nn.Module):
                 module = self.network.base_model.get_submodule(name)
                 stack.enter_context(module.register_forward_pre_hook(_first_tokens))
             yield
+
+
+class _SentenceHead(nn.Module):
+    """From padded states to the embedding that `SentenceTransformer.encode` returns."""
+
+    def __init__(self, saved: SavedModel) -> None:
+        super().__init__()
+        source, model = saved.source_files, saved.with_task(saved.own_task())
+        settings = source.json("config_sentence_transformers.json")
+        poolings = (source.json(f"{module}/config.json") for module in source.modules)
+        if any((settings.get("prompts") or {}).values()) and any(
+            each.get("include_prompt") is False for each in poolings
+        ):
+            raise InputError(f"{saved.origin} leaves its prompts out of its pooling")
+        self.head, self.width = TaskHead(model.config), settings.get("truncate_dim")
+        self.head.load_state_dict(
+            {name: model.weights[f"task.{name}"] for name in self.head.state_dict()}
+        )
+
+    def forward(self, states: Tensor, attention_mask: Tensor) -> Tensor:
+        mask = attention_mask.unsqueeze(-1).to(states.dtype)
+        pooled = torch.cat([_pooled(states, mask, mode) for mode in self.head.shape.pooling], -1)
+        return self.head.embedding(pooled)[:, : self.width]
+
+
+def _pooled(states: Tensor, mask: Tensor, mode: str) -> Tensor:
+    if mode == "max":
+        return states.masked_fill(mask == 0, -torch.inf).max(1).values
+    count = mask.sum(1, keepdim=True).clamp(min=1)
+    weights: dict[str, Callable[[], Tensor]] = {
+        "cls": lambda: mask.cumsum(1) == 1,
+        "lasttoken": lambda: mask.cumsum(1) == count,
+        "mean": lambda: 1 / count,
+        "mean_sqrt_len_tokens": lambda: count.rsqrt(),
+        "weightedmean": lambda: mask.cumsum(1) / (count * (count + 1) / 2),
+    }
+    return (states * (mask * weights[mode]())).sum(1)
 
 
 def _first_tokens(module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -3,9 +3,9 @@
 import csv
 import json
 import re
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from codistill.data.text.delimited import find_header, read_rows
 from codistill.data.text.records import FORMATS, find_format, records_of
@@ -19,14 +19,14 @@ _FRACTION = re.compile(r"-?\d+[.,]\d+")
 
 
 def read_table(path: Path, config: TaskConfig, most: int | None = None) -> Table:
-    """With `most`, only so many of a table's rows are read."""
+    """With `most`, a table is read only until it has given about so many characters."""
     with open_input(path, Encoding(config.encoding, config.encoding_errors)) as file:
         found = find_format(file, ()) or FORMATS["CSV"]
         if not (config.delimiter or config.quoting) and is_conll(file):
             return read_conll(file, config.header)
         if found is FORMATS["CSV"]:
             return _read_delimited(file, config, most)
-        records = list(islice(records_of(file, found, None), most))
+        records = list(until_characters(records_of(file, found, None), most))
     kind = next(name for name, each in FORMATS.items() if each is found)
     for flag in ("delimiter", "quoting", "header"):
         if getattr(config, flag) is not None:
@@ -37,13 +37,20 @@ def read_table(path: Path, config: TaskConfig, most: int | None = None) -> Table
     return Table(path, {name: [record.get(name) for record in records] for name in names}, kind)
 
 
+def until_characters(rows: Iterable[Any], most: int | None) -> Iterator[Any]:
+    for row in rows:
+        yield row
+        if most is not None and (most := most - len(repr(row))) < 0:
+            return
+
+
 def _read_delimited(file: InputFile, config: TaskConfig, most: int | None) -> Table:
     given: dict[str, object] = {"delimiter": config.separator} if config.delimiter else {}
     if config.quoting:
         given["quoting"] = csv.QUOTE_NONE if config.quoting == "none" else csv.QUOTE_MINIMAL
     wanted = [name for name in (*config.text_column, config.label_column) if name]
     top = find_header(file, [name for name in wanted if not name.isdigit()], **given)
-    rows = [row for _, row in islice(read_rows(file, top, len(top.names)), most)]
+    rows = [row for _, row in until_characters(read_rows(file, top, len(top.names)), most)]
     others, header = [row for row in rows if row != top.names], config.header
     if header is None:
         header = top.named or _is_header(top.names, others)

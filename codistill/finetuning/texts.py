@@ -4,7 +4,7 @@ import random
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 
 from codistill.data.text.documents import read_documents, sentences_of
@@ -13,23 +13,24 @@ from codistill.errors import InputError
 from codistill.finetuning.columns import infer_text_columns, is_usual_name
 from codistill.finetuning.config import TaskConfig
 from codistill.finetuning.conll import is_conll
-from codistill.finetuning.tables import read_table
+from codistill.finetuning.tables import read_table, until_characters
 from codistill.storage.files import Encoding, open_input
 
 Texts = tuple[str, ...]
 """One text, or a pair."""
-MOST_ROWS = 1 << 21
+MOST_CHARACTERS = 1 << 27
 _MOST_HELD_OUT = 1000
 
 
 def read_rows(files: Sequence[Path], how: TaskConfig, key: str, notes: list[str]) -> list[Texts]:
-    """With no repeats. They are held in memory, so each file has an equal share of `MOST_ROWS`."""
-    rows, most = list[Texts](), max(1, MOST_ROWS // len(files))
+    """With no repeats. They are held in memory, so the files share `MOST_CHARACTERS` equally."""
+    rows, most = list[Texts](), MOST_CHARACTERS // len(files)
     for file in files:
-        own = list(islice(_rows_of(file, how, key, most + 2), most + 1))
-        if len(own) > most:
-            notes.append(f"only the first {most:,} rows of {file} are used")
-        rows += (row for row in own[:most] if all(map(str.strip, row)))
+        rest = _rows_of(file, how, key, 4 * most)  # A table has other columns too.
+        own = list(until_characters(rest, most))
+        if next(rest, None):
+            notes.append(f"only the first {len(own):,} rows of {file} are used")
+        rows += (row for row in own if all(map(str.strip, row)))
     return list(dict.fromkeys(rows))
 
 
@@ -77,21 +78,24 @@ def hold_out(rows: Sequence[Texts]) -> tuple[list[Texts], list[Texts]]:
     return [row for row, key in pairs if key >= limit], [row for row, key in pairs if key < limit]
 
 
-def as_pairs(rows: Sequence[Texts], mismatched: bool) -> list[Texts]:
+def as_pairs(rows: Sequence[Texts], varied: bool) -> list[Texts]:
     """For a cross-encoder, which must see texts that match well, slightly and not at all.
 
-    A lone text gives a query, which is some of its words, and is paired with itself, with its
-    neighbour and with a stranger. With `mismatched`, given pairs also swap partners.
+    A few words of a text make a query for it, for its neighbour or for a stranger. Pairs that are
+    given get such company only if they are to be `varied`.
     """
     draw, pairs = random.Random(0), list[Texts]()
-    for at, row in enumerate(rows):
-        neighbour, stranger = rows[at - 1][-1], draw.choice(rows)[-1]
-        if len(row) == 2:
-            pairs += [row, (row[0], (neighbour, stranger)[at % 2])] if mismatched else [row]
-            continue
-        words, size = row[0].split(), draw.randint(2, 12)
+
+    def query(text: str) -> str:
+        words, size = text.split(), draw.randint(2, 12)
         first = draw.randint(0, max(0, len(words) - size))
-        query = " ".join(word for word in words[first : first + size] if draw.random() < 0.8)
-        others = [(query, neighbour), (query, stranger), (row[0], neighbour), (row[0], stranger)]
-        pairs += [(query, row[0]), others[at % 4]]
+        return " ".join(word for word in words[first : first + size] if draw.random() < 0.8)
+
+    for at, row in enumerate(rows):
+        first, last = row[0], row[-1]
+        other = draw.choice([rows[at - 1], draw.choice(rows)])[-1]
+        if len(row) == 2:
+            pairs += [row, (last, first), (query(last), first)] if varied else [row]
+        if len(row) == 1 or varied:
+            pairs += [(query(first), last), (draw.choice([first, query(first)]), other)]
     return [pair for pair in pairs if pair[0]]

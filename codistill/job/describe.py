@@ -88,7 +88,8 @@ def _teacher(teacher: TeacherSpec, config: TrainConfig) -> str:
         else f"hidden states at weight {teacher.hidden_weight:g}"
     )
     if task := teacher.config.task:
-        loss = f"its {task.kind} at weight {how.weight:g}"
+        kind = task.kind.replace("odds", "scores")
+        loss = f"its {kind} at weight {how.weight:g}"
     return f"{teacher.origin} ({_model(teacher.config)}) in {teacher.precision}, {place}; {loss}"
 
 

@@ -57,7 +57,8 @@ class ConsoleSink(MetricsSink):
 
     def write(self, step: int, row: Row) -> None:
         unused = {name for name in ("distillation_loss", "skipped_steps") if row.get(name) == 0}
-        unused |= {"mlm_loss"} if row.get("mlm_loss") == row.get("loss") else set()
+        parts_of_loss = "mlm_loss", "task_loss", "distillation_loss"
+        unused |= {name for name in parts_of_loss if row.get(name) == row.get("loss")}
         parts = [f"team {self.team}"] * (self.team is not None) + [f"step {step}/{self.last_step}"]
         parts += [_SHOWN[name].format(row[name]) for name in _SHOWN if name in row.keys() - unused]
         sources = (name for name in row if name.startswith("eval_mlm_loss/"))

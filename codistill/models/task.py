@@ -70,9 +70,10 @@ class TaskHead(nn.Module):
                 x = x[: batch.sequences]
             elif self.shape.kind != "tags":
                 x = torch.cat([_pooled(x, batch, mode) for mode in self.shape.pooling], 1)
-            return self._embedding(x) if self.shape.kind == "embedding" else self._logits(x)
+            return self.embedding(x) if self.shape.kind == "embedding" else self._logits(x)
 
-    def _embedding(self, x: Tensor) -> Tensor:
+    def embedding(self, x: Tensor) -> Tensor:
+        """From pooled states."""
         for linear, dense in zip(self.maps, self.shape.dense, strict=True):
             x = getattr(nn, dense.activation)()(linear(x))
         return F.normalize(x) if self.shape.normalize else x

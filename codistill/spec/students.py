@@ -1,6 +1,7 @@
 """What `codistill distill` chooses for its students: their shapes, and how long they train."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import torch
@@ -16,12 +17,17 @@ from codistill.students.config import TeacherKind
 _TOKENS_IN_A_STEP = {"cpu": 512, "gpu": 4096}
 _FLOPS = {"cpu": 2.5e14, "gpu": 5e16}
 """For each rank. It takes two cores about 40 minutes."""
-_MOST_EPOCHS, _FEWEST_STEPS = 8, 300
-_RATE_AT_768, _HIGHEST_RATE = 2e-4, 2e-3
+_MOST_EPOCHS = 8
+_RATE, _HIGHEST_RATE = 2e-4, 2e-3
 
 
 def teacher_kind(teacher: SavedModel, given: TeacherKind | None) -> TeacherKind:
     """The one that is `given`, if the teacher can be that."""
+    values = teacher.source_files.config
+    unknown = re.search(r"\w+(Classification|Answering|Choice)", str(values.get("architectures")))
+    if values.get("is_encoder_decoder") or (unknown and not teacher.task_head):
+        what = unknown[0] if unknown else "model with a decoder"
+        raise InputError(f"{teacher.origin} is a {what}, which distill does not support")
     possible = ["classifier", "cross_encoder"] if teacher.task_head else ["embedder"]
     possible += [] if teacher.task_head or "mlm" in teacher.lacking_heads else ["masked_lm"]
     if given and given not in possible:
@@ -66,8 +72,10 @@ def with_student_schedule(
 
 
 def _rate(students: Sequence[BertConfig]) -> float:
-    widest = max(each.hidden_size for each in students)
-    return float(f"{min(_HIGHEST_RATE, _RATE_AT_768 * (768 / widest) ** 1.3):.2g}")
+    """A few logits are a noisy signal, which took no higher a rate at width 384 than at 768."""
+    widest, task = max(each.hidden_size for each in students), students[0].task
+    usual_width = 384 if task and task.kind != "embedding" else 768
+    return float(f"{min(_HIGHEST_RATE, _RATE * max(1, usual_width / widest) ** 1.3):.2g}")
 
 
 def _products(model: BertConfig) -> float:

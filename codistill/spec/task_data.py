@@ -28,6 +28,8 @@ def open_task_data(config: DistillRunConfig, teacher: SavedModel, notes: list[st
     task, names = None, teacher.task_head.labels if teacher.task_head else []
     if files.train_file or files.eval_file:
         task, names = _read_task(config, teacher, notes)
+        if not config.origin("teacher_kind").by_user:
+            encoder.reads_pairs = len(task.text_columns) == 2
     labelled = encoder.labelled(task, names) if task and files.train_file else []
 
     texts: list[Texts] = []
@@ -76,7 +78,7 @@ def _read_task(
             f"the labels 0, 1 and so on are taken for the teacher's {', '.join(head.labels)}; "
             "if they stand for others, give --label_names"
         )
-    notes.append(task.describe())
+    notes.append(task.describe().partition("; ")[0])
     return task, own_labels(teacher, task, "give files that have the teacher's labels")
 
 
@@ -119,7 +121,7 @@ class _Encoder:
         if self.shape.kind in ("embedding", "tags"):
             rows = list(dict.fromkeys((text,) for row in rows for text in row))
         elif self.reads_pairs:
-            rows = as_pairs(rows, mismatched=training)
+            rows = as_pairs(rows, varied=training)
         prompts = cycle(dict.fromkeys([self.default_prompt, *self.prompts.values()]))
         split = Split(Path("--text"), list(map(self._prompted, rows, prompts)), [])
         found = encode_texts(split, self.vocabulary, self.max_length, bool(self.model.token_types))

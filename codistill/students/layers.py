@@ -12,7 +12,7 @@ from codistill.errors import InputError
 from codistill.models.build import build_meta_model
 from codistill.models.config import parse_config
 from codistill.models.fallback_config import FallbackConfig
-from codistill.models.families import BertConfig
+from codistill.models.families import BertConfig, ModernConfig
 
 _LAYER = re.compile(r"((?:^|\.)layers?\.)(\d+)(?=\.)")
 
@@ -21,10 +21,14 @@ def spread_layers(teacher: BertConfig, count: int) -> list[int]:
     """Those that a student of `count` layers starts from."""
     if count > (depth := teacher.num_hidden_layers):
         raise InputError(f"--num_layers {count} is more than the teacher's {depth}")
-    # Taggers and cross-encoders did better from the last layer of each group, and others did not.
-    if teacher.task and teacher.task.kind in ("tags", "odds"):
-        return [(n + 1) * depth // count - 1 for n in range(count)]
-    return [round(n * (depth - 1) / max(1, count - 1)) for n in range(count)]
+    wanted = [round(n * (depth - 1) / max(1, count - 1)) for n in range(count)]
+    if isinstance(teacher, ModernConfig):  # A layer should keep its window and its rotations.
+        period = teacher.global_attn_every_n_layers
+        wanted = [layer - (layer - n) % period for n, layer in enumerate(wanted)]
+    elif teacher.task and teacher.task.kind in ("tags", "odds"):
+        # These did better from the last layer of each group, and other kinds did not.
+        wanted = [(n + 1) * depth // count - 1 for n in range(count)]
+    return wanted
 
 
 def with_layers(teacher: SavedModel, layers: Sequence[int]) -> SavedModel:

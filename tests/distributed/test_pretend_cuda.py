@@ -141,6 +141,7 @@ MUON = ADAM | {"optimizer": "muon", "ema_decay": 0.7}
 STREAM = DILOCO | {"diloco_bits": 2, "diloco_density": 0.25, "diloco_fragments": 2}
 SLICED = STREAM | {"num_teams": 3, "diloco_reduce_scatter": True}
 ROUNDS = STREAM | {"exchange_dir": Fixture("empty_folder"), "team_index": 0}
+FAMILY = {"config_file": Fixture("two_models"), "online_distillation": "family", "burnin_steps": 2}
 
 MATRIX = {
     # One rank. In fp32 attention is padded, and in half precision it is flash.
@@ -206,6 +207,7 @@ MATRIX = {
     "replay-teacher-no-head": Case(
         1, "modern", REPLAY | {"teacher": Saved("bert", head=False)}, (CAPTURE,)
     ),
+    "replay-family": Case(2, "exact", REPLAY | FAMILY | ACCUMULATE, (CAPTURE,), resume=True),
     # Other families. ELECTRA and MPNet run through transformers.
     "roberta-bf16": Case(1, None, {"init_checkpoint": Saved("roberta")} | BF16),
     "distilbert-under-xlm-roberta": Case(
@@ -254,6 +256,11 @@ def teacher(base_options, assets, tmp_path_factory):
 @pytest.fixture
 def text(assets):
     return assets / "text.txt"
+
+
+@pytest.fixture
+def two_models(assets):
+    return f"{assets / 'modern.json'},{assets / 'exact.json'}"
 
 
 @pytest.fixture

@@ -1,24 +1,28 @@
-"""`finetune` and `score` on the device in `pretend_cuda/`."""
+"""`distill`, `finetune` and `score` on the device in `pretend_cuda/`."""
 
 import json
 
 import families
 import pytest
-from harness import Ranks, flags
+from harness import Ranks, flags, rows
 from labelled import write_pairs, write_task
 from pretend_cuda import flash, hooks, syncs
 from pretend_cuda.build import build_shim
 from pretend_cuda.server import Server
 
-from codistill.training.loop import Trainer
+from codistill.cli import main
 
 STEPS = 20
 BRIEF = flags(learning_rate=1e-3, max_steps=STEPS, train_batch_size=8)
 
 
 def watch_training(rank, argv):
-    Trainer._step = syncs.recording()(Trainer._step)
+    hooks.watch_steps(rank)
     hooks.run_command(rank, argv)
+
+
+def run_on_cpu(rank, argv):
+    main(argv)
 
 
 @pytest.fixture(scope="module")
@@ -73,3 +77,31 @@ def test_a_dry_run_estimates_for_the_device_and_times_it(on_device, base_options
     output = on_device("train", *flags(**options, output_dir=run, dry_run=True, link_mbps=10))
     assert "first GPU" in output and "on its host for snapshots" in output
     assert flash.ANNOUNCEMENT in output and "all-reduce, as" in output and "warning" not in output
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "options"),
+    [
+        ("modernbert", False, {"compile": True}),
+        ("bert", "TokenClassification", {"compile": True, "hidden_weight": 1}),
+        ("distilbert", "SequenceClassification", {"compile": True, "distillation_weight": 1}),
+        ("roberta", "SequenceClassification", {}),
+    ],
+)
+@pytest.mark.first_case
+def test_distill_follows_the_cpu(on_device, assets, tmp_path, family, head, options):
+    teacher = families.save(families.network(family, head), tmp_path / "model", assets / "phase1")
+    usual = flags(text=assets / "text.txt", max_steps=6, train_batch_size=8, num_workers=0)
+    shapes = "--num_layers", "1", "--hidden_size", "8", "16", "--log_freq=1"
+    command = ["distill", str(teacher), *shapes, *usual, *flags(**options), "--output_dir"]
+    cpu = Ranks(1, run_on_cpu, [*command, str(tmp_path / "cpu"), "--precision=fp32"])
+    output = on_device(*command, tmp_path / "device", "--precision=bf16")
+    assert ("and replayed" in output) == ("compile" in options)
+    waits = {sync.function for step in syncs.recordings(output) for sync in step}
+    assert waits <= {"Replayed._capture"}
+    cpu.succeeds()
+    for team in range(2):
+        ours, theirs = (
+            [row["loss"] for row in rows(tmp_path / on, team)] for on in ("device", "cpu")
+        )
+        assert ours == pytest.approx(theirs, rel=0.1, abs=2e-3)

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import families
 import numpy as np
@@ -20,6 +21,12 @@ from codistill.checkpoint.loading import open_model
 from codistill.cli import main
 from codistill.finetuning.config import TaskConfig
 from codistill.finetuning.texts import as_pairs, hold_out, read_rows
+from codistill.models.batch import Batch
+from codistill.models.build import build_meta_model
+from codistill.models.families import ModernConfig
+from codistill.students.layers import spread_layers, with_layers
+from codistill.students.narrow import narrowed, with_width
+from codistill.training.trial import random_rows
 
 TEXTS = [document[0] for document in documents(8, seed=5)]
 HEADS = {
@@ -264,8 +271,35 @@ def test_unlabelled_text_gives_a_row_for_each_line_or_record(tmp_path, name, con
     assert read_rows([path], TaskConfig(train_file=path, eval_file=path), "text", []) == expected
 
 
+def test_text_past_the_limit_is_left_out_with_a_note(text, monkeypatch):
+    monkeypatch.setattr("codistill.finetuning.texts.MOST_CHARACTERS", 500)
+    found = read_rows([text], TaskConfig(train_file=text, eval_file=text), "text", notes := [])
+    assert 5 < len(found) < 20 and notes == [f"only the first {len(found)} rows of {text} are used"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 6, 11, 20, 22])
+def test_a_modern_students_layers_keep_their_windows(count):
+    layers, config = spread_layers(ModernConfig(), count), ModernConfig()
+    assert layers == sorted(set(layers)) and layers[0] == 0 and layers[-1] < 22
+    assert list(map(config.window, layers)) == list(map(config.window, range(count)))
+
+
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_narrowing_starts_closer_to_the_teacher_than_slicing_does(teacher_of, family):
+    saved = open_model(str(teacher_of("tags", family)))
+    saved = with_layers(saved.with_task(saved.own_task()), [0])
+    config = with_width(saved.config, 8)
+    seen, unseen = (Batch.pack(*random_rows(seed, 32, 24, 101)) for seed in range(2))
+    shapes = build_meta_model(config).state_dict()
+    sliced = {k: saved.weights[k][tuple(map(slice, v.shape))] for k, v in shapes.items()}
+    students = narrowed(saved, config, [seen]), replace(saved, config=config, weights=sliced)
+    right, *found = (each.model()(unseen)["task"].detach() for each in (saved, *students))
+    ours, plain = (F.mse_loss(each, right) for each in found)
+    assert ours < 0.8 * plain
+
+
 def test_no_held_out_query_is_trained_on():
     texts = [sentence for document in documents(20) for sentence in document]
     training, held_out = hold_out([(query, text) for query in texts[:30] for text in texts[30:40]])
-    queries = {query for query, _ in as_pairs(training, mismatched=True)}
+    queries = {query for query, _ in as_pairs(training, varied=True)}
     assert len(held_out) == 30 and not queries & {query for query, _ in held_out}

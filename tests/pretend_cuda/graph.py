@@ -22,11 +22,12 @@ class Graph(TorchDispatchMode):
         self.calls, self.overwritten = [], []
 
     def capture_begin(self, pool, capture_error_mode):
-        self.random_state = torch.get_rng_state()
+        self.random_state, Graph.capturing = torch.get_rng_state(), self
         self.__enter__()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+        # A graph may end in a backward hook, after which autograd puts its mode back.
+        self, kwargs = Graph.capturing, kwargs or {}
         schema = function._schema
         given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
         written = [each.name for each in schema.arguments if each.is_write]

@@ -44,9 +44,7 @@ def watch_steps(rank, share_gpu=False, bug=None):
     gradients.BUCKET_ELEMENTS = 1
     # A job that asks is replayed, with torch's kernels and our stand-ins.
     execution.why_not_triton = lambda device: None
-    execution.Execution.ops = lambda self, device: best_ops(
-        device
-    )  # A job that asks is replayed, with our stand-ins.
+    execution.Execution.ops = lambda self, device: best_ops(device)
     Trainer._step = syncs.recording()(Trainer._step)
 
 
