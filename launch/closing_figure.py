@@ -6,10 +6,10 @@ python launch/closing_figure.py MODEL SHARDS
 import sys
 
 import numpy as np
-from codistill.finetuning.train import vocabulary_of
 
 from codistill.checkpoint.loading import open_model
 from codistill.eval.held_out import evaluate, evaluation_shards, held_out_rows
+from codistill.job.finetune import vocabulary_of
 from codistill.models.config import limits_of
 
 

@@ -181,7 +181,8 @@ def _implied_layers(chosen: Settings) -> list[Layer]:
         highest = DataConfig.extra_masking + 0.15
         imply("--masked_lm_prob", extra_masking=max(0.0, round(highest - now.masked_lm_prob, 6)))
     models = len(presets.listed_paths(now.config_file)) if now.config_file else 1
-    if models > 1 and not chosen.values.keys() & {"num_teams", "diloco_steps", "exchange_dir"}:
+    apart = chosen.values.keys() & {"num_teams", "diloco_steps", "exchange_dir"}
+    if models > 1 and not apart and chosen.values.get("online_distillation", "family") == "family":
         imply("--config_file", online_distillation="family", num_teams=models)
     if now.phase2:
         imply("--phase2", extra_masking=0.0)

@@ -185,10 +185,10 @@ def test_flags_that_cannot_work_are_refused(refused, dry_run, assets, tmp_path, 
         ("hidden_weight", 1, {"teacher": slow}),
         ("teacher_ranks", 1, {"teacher": slow}),
         ("tensor_parallel_size", 2, {"teacher": slow}),
-        ("init_teacher_layers", "0", {"teacher": slow}),
     ]:
         message = refused(*dry_run(**model, **{flag: value}))
         assert f"--{flag} does not work with MPNetForMaskedLM" in message
+    assert "does not fit the config" in refused(*dry_run(teacher=slow, init_teacher_layers="0"))
     assert "teaches at all tokens" in refused(*dry_run(teacher=bare, teacher_cache=tmp_path))
     where = flags(input_file=assets / "phase1", output_dir=tmp_path / "cache")
     assert "no masked-LM head" in refused("cache-teacher", bare, *where)

@@ -88,7 +88,7 @@ def test_a_dry_run_estimates_for_the_device_and_times_it(on_device, base_options
         ("roberta", "SequenceClassification", {}),
     ],
 )
-@pytest.mark.first_case
+@pytest.mark.slow
 def test_distill_follows_the_cpu(on_device, assets, tmp_path, family, head, options):
     teacher = families.save(families.network(family, head), tmp_path / "model", assets / "phase1")
     usual = flags(text=assets / "text.txt", max_steps=6, train_batch_size=8, num_workers=0)
