@@ -86,6 +86,7 @@ def infer_text_columns(columns: Columns, label: str, path: Path) -> list[str]:
     found = others if len(others) == 1 else named or prose
     if len(found) not in (1, 2) or (len(named) == 1 and prose):
         raise _unclear(path, "the text", columns, "--text_column")
+    found = sorted(found, key=lambda name: folded(name) != "query")
     return sorted(found, key=lambda name: bool(_SECOND_TEXT.search(folded(name))))
 
 

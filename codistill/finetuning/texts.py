@@ -59,7 +59,10 @@ def _table_rows(path: Path, how: TaskConfig, key: str, most: int) -> Iterator[Te
     unnamed = not any(map(is_usual_name, table.columns)) and any(" " in n for n in table.columns)
     if unnamed and "--header" in table.about and not (how.header or how.text_column):
         table = read_table(path, replace(how, header=False), most)  # Its first row is text too.
-    given = how.text_column or [name for name in (table.text, key) if name in table.columns][:1]
+    given = (
+        how.text_column
+        or [name for name in (table.text, key) if name and name in table.columns][:1]
+    )
     names = [table.find(name, "--text_column") for name in given]
     names = names or infer_text_columns(table.columns, "", path)
     for number, row in enumerate(zip(*(table.columns[name] for name in names), strict=True), 1):

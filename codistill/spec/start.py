@@ -140,7 +140,8 @@ def _what_is_lost(
         losses.append(
             f"the teacher {teacher.origin} is {teacher.task_head}. A student would learn only from "
             "its encoder, and would not have that head. Use `codistill distill`, which keeps it, "
-            "or a pretrained --teacher and then `codistill finetune`, or pass --new_head to go on without the head"
+            "or a pretrained --teacher and then `codistill finetune`, or pass --new_head to go on "
+            "without the head"
         )
     for saved in starts if config.init.init_checkpoint and trains_mlm else ():
         if "mlm" not in saved.lacking_heads:

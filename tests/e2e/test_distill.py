@@ -256,7 +256,7 @@ def test_numbered_labels_stand_for_the_teachers(printed, teacher_of, text, run, 
             [("One is here.",), ("Two is here.",)],
         ),
         ("a.tsv", "sentence\tlabel\na b\t1\nc d\t0\n", [("a b",), ("c d",)]),
-        ("a.csv", "Query;Passage\na b;c d\ne f;g h\n", [("a b", "c d"), ("e f", "g h")]),
+        ("a.csv", "Passage;Query;\nc d;a b;\ng h;e f;\n", [("a b", "c d"), ("e f", "g h")]),
         (
             "a.jsonl",
             '{"title": "x y", "text": "a b"}\n{"title": "z y", "text": null}\n',
