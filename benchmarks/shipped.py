@@ -3,7 +3,7 @@
     python benchmarks/shipped.py CASE TASKS CORPUS WORK [flags of distill]
     python benchmarks/shipped.py CASE TASKS CORPUS WORK --contestant plain --rows 8000
 
-No contestant sees a label. Each prints its score and its CPU time, without that of scoring.
+No contestant sees a label. Each prints its score and its time, without that of scoring.
 The recipe of sentence-transformers needs the `datasets` package.
 """
 
@@ -12,6 +12,7 @@ import copy
 import random
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,15 @@ import torch
 import torch.nn.functional as F
 from scipy.stats import spearmanr
 
+from codistill.checkpoint.loading import SavedModel
 from codistill.cli import main as codistill
 from codistill.data.text.documents import read_documents, sentences_of
 from codistill.finetuning.config import TaskConfig
 from codistill.finetuning.tasks import Task, read_task
 from codistill.metrics.jsonl import metrics_path, rows_until
+from codistill.models.build import build_model
+from codistill.models.families import BertConfig
+from codistill.spec import models
 
 CASES = {
     "classifier": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", 2, "sst2"),
@@ -143,6 +148,10 @@ def recipe(name: str, layers: Sequence[int], rate: float, lines: list[str], task
     return spearmanr((first * second).sum(1), task.eval.labels)[0]
 
 
+def random_student(saved: SavedModel, config: BertConfig, _: object) -> SavedModel:
+    return replace(saved, config=config, weights=build_model(config).state_dict())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("case", choices=CASES)
@@ -152,6 +161,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, help="use only so many lines of the text")
     parser.add_argument("--layers", type=int, nargs="+", help="those that a baseline keeps")
     parser.add_argument("--rate", type=float, default=2e-4, help="a baseline's learning rate")
+    parser.add_argument("--random", action="store_true", help="a narrow student starts afresh")
     args, flags = parser.parse_known_args()
     teacher, depth, task = CASES[args.case]
     lines = texts_for(args.case, args.tasks, args.corpus)[: args.rows]
@@ -163,6 +173,8 @@ def main() -> None:
         score = train(teacher, args.layers, args.rate, lines, task_in(args.tasks / task))
         print(f"score {score:.4f}")
         return
+    if args.random:
+        models.narrowed = random_student  # type: ignore[assignment]
     args.work.mkdir(parents=True, exist_ok=True)
     (text := args.work / "text.txt").write_text("\n".join(lines) + "\n")
     flags = [f"--eval_file={args.tasks / task / 'dev.tsv'}", *flags] if task else flags

@@ -10,7 +10,7 @@ from codistill.checkpoint.search import candidates
 from codistill.config import TrainConfig
 from codistill.config.distill import DistillRunConfig
 from codistill.errors import InputError
-from codistill.job.student_report import model_names, report
+from codistill.job.student_report import RESULTS, model_names, report
 from codistill.options.fields import values
 from codistill.spec.run import RunSpec
 from codistill.storage.outputs import holds, move_aside
@@ -18,7 +18,10 @@ from codistill.storage.store import Store
 from codistill.storage.urls import Location, location
 
 _FOLDER = "model"
-_INPUTS = ("init_checkpoint", "teacher", "tokenizer", "vocab_file", "config_file", "eval_dir")
+_INPUTS = (
+    *("init_checkpoint", "teacher", "tokenizer", "vocab_file", "config_file", "eval_dir"),
+    *("train_file", "eval_file"),
+)
 
 
 def exports(config: TrainConfig) -> bool:
@@ -29,17 +32,23 @@ def exports(config: TrainConfig) -> bool:
 def check_export_place(config: TrainConfig) -> None:
     """Only a run's own export may make way for its next, and not while the job reads from it."""
     place, given = config.checkpoint.output / _FOLDER, values(config)
-    inputs = [(name, given[name]) for name in _INPUTS] + [("text", p) for p in config.data.text]
+    inputs = [(name, given.get(name)) for name in _INPUTS] + [("text", p) for p in config.data.text]
     for name, source in inputs:
         if source and f"{_whole_name(location(str(source)))}/".startswith(f"{_whole_name(place)}/"):
             raise InputError(
                 f"--{name} {source} is where this run would leave its model; "
                 "choose another --output_dir"
             )
-    if not candidates(config.checkpoint.output_dir) and Store(place).list():
+    if candidates(config.checkpoint.output_dir):
+        return
+    if Store(place).list():
         raise InputError(
             f"{place} holds files that are not this run's; choose another --output_dir"
         )
+    if isinstance(config, DistillRunConfig) and Store(run := config.checkpoint.output).exists(
+        RESULTS
+    ):
+        raise InputError(f"{run / RESULTS} is not this run's; choose another --output_dir")
 
 
 def _whole_name(place: Location) -> str:

@@ -85,9 +85,12 @@ class FallbackBert(Bert):
         return {name: inputs[name] for name in inputs if name in taken} | {"return_dict": True}
 
     def head_of(self, name: str) -> str | None:
+        in_encoder = name.startswith(f"{PREFIX}{self.network.base_model_prefix}.")
+        if self.config.task:
+            return None if in_encoder and ".pooler." not in name else "task"
         if ".pooler." in name:  # Some encoders build one, though a masked LM never reads it.
             return "nsp"
-        return None if name.startswith(f"{PREFIX}{self.network.base_model_prefix}.") else "mlm"
+        return None if in_encoder else "mlm"
 
     def remove_head(self, head: str) -> None:
         self.heads, encoder = (), self.network.base_model

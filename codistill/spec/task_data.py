@@ -41,7 +41,15 @@ def open_task_data(config: DistillRunConfig, teacher: SavedModel, notes: list[st
         if not texts:
             raise InputError(f"--text {config.data.text[0]} holds no text")
     if task and files.eval_file:
-        tested = encoder.split(task.eval)
+        tested, count = encoder.split(task.eval), len(texts)
+        unseen = {" ".join(row) for row in task.eval.texts}
+        texts = [row for row in texts if " ".join(row) not in unseen]
+        if not (texts or labelled):
+            raise InputError(f"--text has no rows but those of --eval_file {files.eval_file}")
+        if count > len(texts):
+            notes.append(
+                f"{count - len(texts):,} row(s) of --text are in --eval_file, and are left out"
+            )
     elif texts:
         texts, held_out = hold_out(texts)
         tested = encoder.unlabelled(held_out, training=False)

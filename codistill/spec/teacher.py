@@ -102,7 +102,10 @@ def _unused_head(saved: SavedModel, config: TrainConfig) -> str | None:
 def describe_teacher(saved: SavedModel, with_task: bool = False) -> TeacherSpec:
     if with_task:
         saved = saved.with_task(saved.own_task())
-        if lacking := match_weights(saved.weights, saved.config, saved.origin)[1]:
+        lacking = match_weights(saved.weights, saved.config, saved.origin)[1]
+        if saved.config.task and saved.config.task.kind == "embedding":
+            lacking = [name for name in lacking if ".pooler." not in name]  # It reads none.
+        if lacking:
             raise InputError(f"{saved.origin} lacks weights of its head: {abridged(lacking)}")
     if saved.config.unpadded:
         model = saved.blank(needs_head=False)

@@ -49,10 +49,10 @@ def hidden_matrices(model: Bert) -> list[str]:
     tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
     linear = {m.weight for m in model.modules() if isinstance(m, nn.Linear)}
     outputs = {m.weight for name, m in model.named_modules() if name in ("mlm.decoder", "nsp")}
-    if isinstance(model, FallbackBert):
-        outputs.add(getattr(model.network.get_output_embeddings(), "weight", None))
     if model.config.task:
         outputs |= {weight for name, weight in model.named_parameters() if model.head_of(name)}
+    elif isinstance(model, FallbackBert):
+        outputs.add(getattr(model.network.get_output_embeddings(), "weight", None))
     hidden = linear - tables - outputs
     return [name for name, weight in model.named_parameters() if weight in hidden]
 

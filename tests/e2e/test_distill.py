@@ -84,7 +84,7 @@ def results(run):
 
 
 @pytest.mark.parametrize("kind", HEADS)
-@pytest.mark.parametrize("family", [*families.FAST, "mpnet", "deberta-v2", "electra"])
+@pytest.mark.parametrize("family", ["mpnet", "deberta-v2", "electra", *families.FAST])
 @pytest.mark.first_case
 def test_a_student_with_every_layer_is_its_teacher(distill, teacher_of, run, family, kind):
     teacher = teacher_of(kind, family)
@@ -269,6 +269,35 @@ def test_numbered_labels_stand_for_the_teachers(printed, teacher_of, text, run, 
 def test_unlabelled_text_gives_a_row_for_each_line_or_record(tmp_path, name, content, expected):
     (path := tmp_path / name).write_text(content)
     assert read_rows([path], TaskConfig(train_file=path, eval_file=path), "text", []) == expected
+
+
+def test_the_evaluations_rows_are_not_trained_on(printed, refused, teacher_of, text, run, tmp_path):
+    dev = write_table(
+        tmp_path / "dev.tsv", [{"text": t, "label": n % 3} for n, t in enumerate(TEXTS)]
+    )
+    words = "distill", teacher_of("classes"), *flags(num_layers=1, output_dir=run, eval_file=dev)
+    assert "240 samples" in (output := printed(*words, "--dry_run", "--text", text, dev))
+    assert "8 row(s) of --text are in --eval_file" in output
+    assert "no rows but those of --eval_file" in refused(*words, "--dry_run", "--text", dev)
+
+
+def test_other_results_are_not_overwritten(distill, teacher_of, run):
+    run.mkdir()
+    (run / "results.json").write_text("mine")
+    distill(teacher_of("classes")).is_refused("--output_dir")
+    assert (run / "results.json").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_from_python_with_ranks_and_a_tracker_to_onnx(teacher_of, text, run, tmp_path):
+    options = {"text": text, "output_dir": run, "max_steps": 2, "report_to": "tensorboard"}
+    done = codistill.distill(teacher_of("tags"), num_layers=[1, 2], num_ranks=2, **options)
+    assert list(done.results()) == ["teacher", "1x16", "2x16"]
+    assert len(list(run.glob("tensorboard/team.*/events.*"))) == 2
+    assert (done.export(tmp_path / "served", team=1, int8=True) / "onnx").is_dir()
+    torch.testing.assert_close(
+        *(logits(f, "tags", TEXTS) for f in (tmp_path / "served", run / "model" / "2x16"))
+    )
 
 
 def test_text_past_the_limit_is_left_out_with_a_note(text, monkeypatch):
