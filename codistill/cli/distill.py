@@ -55,6 +55,8 @@ def _implied_layers(chosen: Settings) -> list[Layer]:
     values = _DEFAULTS | {"teacher_kind": kind}
     if kind == "masked_lm":
         values |= _FOR_MASKED_LMS
+    else:
+        values["teacher_temperature"] = 2.0
     if students > 1:
         values |= {"online_distillation": "family", "num_teams": students}
         values |= {"distillation_weight": 0.0, "teacher_weight": 1.0}

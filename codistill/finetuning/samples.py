@@ -11,6 +11,7 @@ from codistill.data.loader import Request, SampleSource
 from codistill.data.rows import Rows
 from codistill.data.seeds import derive_seed
 from codistill.finetuning.rows import TokenRow
+from codistill.models.families import TaskShape
 
 
 class TaskSamples(SampleSource):
@@ -39,6 +40,10 @@ class TaskSamples(SampleSource):
     def checksum(self) -> int:
         arrays = self.lengths, self.ids, self.segments, self.tags, self.labels
         return zlib.crc32(repr([zlib.crc32(each.data) for each in arrays]).encode())
+
+    def count_outputs(self, task: TaskShape) -> int:
+        """A model gives one for each row, and a tagger one for each token."""
+        return len(self.ids if task.kind == "tags" else self.lengths)
 
     def read(self, request: Request) -> Rows:
         first, size = request.own_slice()

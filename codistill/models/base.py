@@ -122,7 +122,7 @@ class Bert(nn.Module):
 
     def finish(self, x: Tensor, batch: Batch, layers: range, states: bool) -> dict[str, Tensor]:
         """Run the last `layers` and the heads, up to the decoder's input."""
-        every = states or bool(self.task and self.task.reads_all_tokens)
+        every = states or bool(self.task and self.task.shape.reads_all_tokens)
         x = self.encode(x, batch.at_all_tokens() if every else batch, layers)
         outputs = {"states": self.normalise(x)} if states else {}
         if self.task:

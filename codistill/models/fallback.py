@@ -54,6 +54,10 @@ class FallbackBert(Bert):
 
         if self.checkpoint_activations and not self.network.is_gradient_checkpointing:
             self.network.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.checkpoint_activations and not self.training:  # A student may have no dropout.
+            for module in self.network.modules():
+                if getattr(module, "gradient_checkpointing", False):
+                    module.training = torch.is_grad_enabled()
         if self.task:
             x = self.final_states(batch.at_all_tokens())
             return ({"states": x} if states else {}) | {"task": self.task(x, batch, True)}

@@ -41,6 +41,10 @@ class TaskShape(NamedTuple):
     normalize: bool = False
 
     @property
+    def reads_all_tokens(self) -> bool:
+        return self.kind == "tags" or self.pooling != ("cls",)
+
+    @property
     def purpose(self) -> str:
         """How the name of transformers' class for it ends."""
         if self.kind == "embedding":

@@ -12,7 +12,7 @@ def linears(config: BertConfig, tokens: int, masked: int, rows: int) -> Iterator
     width, inner = config.hidden_size, config.intermediate_size
     for layer in range(1, config.num_hidden_layers + 1):
         kept = tokens
-        if layer < config.num_hidden_layers:
+        if layer < config.num_hidden_layers or _reads_all_tokens(config):
             yield tokens, width, 3 * width
         else:
             kept = masked + rows
@@ -29,11 +29,16 @@ def training_flops(config: BertConfig, batch: Batch) -> float:
     """Of one forward and backward pass, with nothing computed twice."""
     tokens, depth = len(batch.input_ids), config.num_hidden_layers
     products = sum(map(prod, linears(config, tokens, len(batch.masked_lm_ids), batch.sequences)))
-    queried = [1.0] * (depth - 1) + [len(batch.outputs) / tokens]
+    last = 1.0 if _reads_all_tokens(config) else len(batch.outputs) / tokens
+    queried = [1.0] * (depth - 1) + [last]
     windows = [config.window(layer) for layer in range(depth)]
     pairs = {w: sum(n * _pairs(length, w) for n, length in batch.runs) for w in set(windows)}
     attended = sum(share * pairs[window] for share, window in zip(queried, windows, strict=True))
     return 6 * (products + 2 * attended * config.hidden_size)
+
+
+def _reads_all_tokens(config: BertConfig) -> bool:
+    return bool(config.task and config.task.reads_all_tokens)
 
 
 def _pairs(length: int, window: int | None) -> int:

@@ -48,7 +48,6 @@ class TaskHead(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.shape, width = config.task, config.hidden_size
-        self.reads_all_tokens = self.shape.kind == "tags" or self.shape.pooling != ("cls",)
         self.maps = nn.ModuleList()
         if self.shape.kind == "embedding":
             width *= len(self.shape.pooling)

@@ -38,7 +38,7 @@ from codistill.spec.implied import (
     with_team_settings,
 )
 from codistill.spec.models import TeamModels
-from codistill.spec.students import with_student_schedule
+from codistill.spec.students import fits_in_table, with_student_schedule
 from codistill.spec.task_data import open_task_data
 from codistill.spec.teacher import choose_teacher, open_teacher
 from codistill.teacher.spec import TeacherSpec
@@ -79,6 +79,14 @@ class RunSpec:
     def runs_teacher(self) -> bool:
         """Whether each student's rank does."""
         return bool(self.teacher and not (self.teacher.cache or self.config.teacher.ranks))
+
+    @property
+    def teacher_share(self) -> float:
+        """The rows that it reads for each that is trained on. Below 1, its outputs are kept."""
+        if not (self.teacher and self.runs_teacher and fits_in_table(self.teacher, self.data)):
+            return 1.0
+        epoch = math.ceil(self.data.size / self.config.data.train_batch_size)
+        return min(1.0, epoch / self.config.schedule.max_steps)
 
     @property
     def stop_step(self) -> int:
@@ -177,9 +185,7 @@ def _build_run_spec(
         data = data.scaled(scales)
         notes.append("the text's size and its held-out rows are from a sample, and will differ")
     if teacher and isinstance(config, DistillRunConfig):
-        config = with_student_schedule(
-            config, teacher.config, models.configs, data, dp_size, device
-        )
+        config = with_student_schedule(config, teacher, models.configs, data, dp_size, device)
     config = with_schedule(config, models, data, resume, dp_size)
     config = with_team_settings(config, data)
     micro_batch = config.data.micro_batch_size(dp_size)

@@ -19,7 +19,7 @@ from codistill.models.build import build_meta_model
 from codistill.models.config import BertConfig
 from codistill.options.presets import listed_paths
 from codistill.spec.teacher import open_teacher
-from codistill.students.layers import spread_layers, with_layers
+from codistill.students.layers import starting_layers, with_layers
 from codistill.teacher.spec import TeacherSpec
 
 
@@ -34,7 +34,7 @@ def initial_model(config: TrainConfig, team: int, teacher: TeacherSpec | None) -
         own = None if one_start(config) else team
         return _hints(config, team).open(config.init.init_checkpoint, own, any_team=True)
     if teacher and isinstance(config, DistillRunConfig):
-        layers = spread_layers(teacher.config, config.students.shapes[team][0])
+        layers = starting_layers(teacher.config, config.students.shapes[team][0])
         return with_layers(open_teacher(teacher, config), layers)
     if teacher and config.teacher.init_teacher_layers:
         return _layers_of(open_teacher(teacher, config), config.teacher.init_teacher_layers)

@@ -17,16 +17,18 @@ from codistill.models.families import BertConfig, ModernConfig
 _LAYER = re.compile(r"((?:^|\.)layers?\.)(\d+)(?=\.)")
 
 
-def spread_layers(teacher: BertConfig, count: int) -> list[int]:
+def starting_layers(teacher: BertConfig, count: int) -> list[int]:
     """Those that a student of `count` layers starts from."""
     if count > (depth := teacher.num_hidden_layers):
         raise InputError(f"--num_layers {count} is more than the teacher's {depth}")
+    kind = teacher.task and teacher.task.kind
+    if kind in ("classes", "tags"):  # Their upper layers are of little use without the lower ones.
+        return list(range(count))
     wanted = [round(n * (depth - 1) / max(1, count - 1)) for n in range(count)]
     if isinstance(teacher, ModernConfig):  # A layer should keep its window and its rotations.
         period = teacher.global_attn_every_n_layers
         wanted = [layer - (layer - n) % period for n, layer in enumerate(wanted)]
-    elif teacher.task and teacher.task.kind in ("tags", "odds"):
-        # These did better from the last layer of each group, and other kinds did not.
+    elif kind == "odds":  # A cross-encoder does better from the last layer of each group.
         wanted = [(n + 1) * depth // count - 1 for n in range(count)]
     return wanted
 

@@ -125,6 +125,8 @@ def build_train_module(
         taught = teacher_divergence(config)
         task = TaskLoss(shape, labels, taught.temperature, dims.device)
         loss_weights |= {"teacher_loss": taught.weight} if teacher else {}
+        if teacher and shape.kind not in ("classes", "tags"):
+            model.eval()  # Dropout's noise would keep it from matching exact values.
         if labels is None:
             del loss_weights["task_loss"]
 

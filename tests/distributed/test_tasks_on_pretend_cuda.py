@@ -4,6 +4,7 @@ import json
 
 import families
 import pytest
+from conftest import documents, write_documents
 from harness import Ranks, flags, rows
 from labelled import write_pairs, write_task
 from pretend_cuda import flash, hooks, syncs
@@ -84,6 +85,7 @@ def test_a_dry_run_estimates_for_the_device_and_times_it(on_device, base_options
     [
         ("modernbert", False, {"compile": True}),
         ("bert", "TokenClassification", {"compile": True, "hidden_weight": 1}),
+        ("bert", "TokenClassification", {"compile": True}),
         ("distilbert", "SequenceClassification", {"compile": True, "distillation_weight": 1}),
         ("roberta", "SequenceClassification", {}),
     ],
@@ -91,12 +93,14 @@ def test_a_dry_run_estimates_for_the_device_and_times_it(on_device, base_options
 @pytest.mark.slow
 def test_distill_follows_the_cpu(on_device, assets, tmp_path, family, head, options):
     teacher = families.save(families.network(family, head), tmp_path / "model", assets / "phase1")
-    usual = flags(text=assets / "text.txt", max_steps=6, train_batch_size=8, num_workers=0)
+    text = write_documents(tmp_path / "text.txt", documents(3))
+    usual = flags(text=text, max_steps=6, train_batch_size=8, num_workers=0)
     shapes = "--num_layers", "1", "--hidden_size", "8", "16", "--log_freq=1"
     command = ["distill", str(teacher), *shapes, *usual, *flags(**options), "--output_dir"]
     cpu = Ranks(1, run_on_cpu, [*command, str(tmp_path / "cpu"), "--precision=fp32"])
     output = on_device(*command, tmp_path / "device", "--precision=bf16")
     assert ("and replayed" in output) == ("compile" in options)
+    assert ("once on each row" in output) == ("hidden_weight" not in options)
     waits = {sync.function for step in syncs.recordings(output) for sync in step}
     assert waits <= {"Replayed._capture"}
     cpu.succeeds()

@@ -23,8 +23,8 @@ from codistill.finetuning.config import TaskConfig
 from codistill.finetuning.texts import as_pairs, hold_out, read_rows
 from codistill.models.batch import Batch
 from codistill.models.build import build_meta_model
-from codistill.models.families import ModernConfig
-from codistill.students.layers import spread_layers, with_layers
+from codistill.models.families import ClassicConfig, ModernConfig, TaskShape
+from codistill.students.layers import starting_layers, with_layers
 from codistill.students.narrow import narrowed, with_width
 from codistill.training.trial import random_rows
 
@@ -58,10 +58,10 @@ def distill(text, run):
 
 @pytest.fixture
 def teacher_of(assets, tmp_path):
-    def saved(kind, family="bert"):
+    def saved(kind, family="bert", **changes):
         head, labels = HEADS.get(kind, (kind == "masked_lm", {}))
         depth = {"n_layers" if family == "distilbert" else "num_hidden_layers": 4}
-        network = families.network(family, head, **depth, **labels)
+        network = families.network(family, head, **depth, **labels, **changes)
         bare = families.save(network, tmp_path / "bare", assets / "phase1")
         export(open_model(str(bare)), tmp_path / "teacher")
         return tmp_path / "teacher"
@@ -93,6 +93,41 @@ def test_a_student_with_every_layer_is_its_teacher(distill, teacher_of, run, fam
     torch.testing.assert_close(logits(run / "model", kind, TEXTS), logits(teacher, kind, TEXTS))
     ours, theirs = (json.loads((f / "config.json").read_text()) for f in (run / "model", teacher))
     assert ours == theirs
+
+
+@pytest.mark.parametrize(("kind", "drops"), [("odds", False), ("classes", True)])
+@pytest.mark.first_case
+def test_a_student_that_matches_values_has_no_dropout(distill, teacher_of, run, kind, drops):
+    teacher = teacher_of(kind, hidden_dropout_prob=0.3)
+    distill(teacher, num_layers=4, learning_rate=0, max_steps=1).succeeds()
+    assert (rows(run)[0]["loss"] > 1e-5) == drops
+    assert transformers.AutoConfig.from_pretrained(run / "model").hidden_dropout_prob == 0.3
+
+
+def test_activations_are_checkpointed_without_dropout_too(teacher_of):
+    saved, calls = open_model(str(teacher_of("odds", "electra"))), []
+    model = saved.with_task(saved.own_task()).model()
+    model.checkpoint_activations = True
+    model.network.electra.encoder.layer[0].attention.register_forward_pre_hook(
+        lambda *_: calls.append(1)
+    )
+    model(Batch.pack(*random_rows(0, 4, 8, 101)))["task"].sum().backward()
+    assert len(calls) == 2 and not model.training
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers"),
+    [
+        ("classes", [0, 1, 2, 3]),
+        ("tags", [0, 1, 2, 3]),
+        ("odds", [2, 5, 8, 11]),
+        ("embedding", [0, 4, 7, 11]),
+    ],
+)
+def test_each_kind_starts_from_its_own_layers(kind, layers):
+    assert (
+        starting_layers(ClassicConfig(num_hidden_layers=12, task=TaskShape(kind, 2)), 4) == layers
+    )
 
 
 @pytest.mark.parametrize("kind", ["tags", "classes", "odds"])
@@ -217,6 +252,23 @@ def test_a_stopped_run_resumes_exactly_and_ranks_change_nothing(distill, teacher
     )
 
 
+@pytest.mark.parametrize("kind", ["tags", "bare", "classes"])
+@pytest.mark.first_case
+def test_keeping_the_teachers_outputs_changes_no_loss(distill, teacher_of, run, tmp_path, kind):
+    """A teacher on a rank of its own runs at every step. The others run once on each row."""
+    teacher, text = teacher_of(kind), write_documents(tmp_path / "few.txt", documents(2))
+    options = {"text": text, "max_steps": 9, "train_batch_size": 4, "learning_rate": 1e-3}
+    live = distill(teacher, **options, ranks=3, teacher_ranks=1, output_dir=tmp_path / "live")
+    whole = distill(teacher, **options, ranks=2, output_dir=tmp_path / "whole")
+    distill(teacher, **options, ranks=2, steps_this_run=5).succeeds()
+    assert "once on each row" in distill(teacher, **options, ranks=2).succeeds().output
+    assert "once on each row" not in live.succeeds().output
+    whole.succeeds()
+    assert_same_run(run, tmp_path / "whole")
+    ours, theirs = ([row["loss"] for row in rows(each)] for each in (run, tmp_path / "live"))
+    assert ours == pytest.approx(theirs, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("kind", "options", "phrase"),
     [
@@ -308,7 +360,7 @@ def test_text_past_the_limit_is_left_out_with_a_note(text, monkeypatch):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 6, 11, 20, 22])
 def test_a_modern_students_layers_keep_their_windows(count):
-    layers, config = spread_layers(ModernConfig(), count), ModernConfig()
+    layers, config = starting_layers(ModernConfig(), count), ModernConfig()
     assert layers == sorted(set(layers)) and layers[0] == 0 and layers[-1] < 22
     assert list(map(config.window, layers)) == list(map(config.window, range(count)))
 

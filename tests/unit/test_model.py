@@ -20,6 +20,7 @@ from codistill.metrics.peaks import peak_flops
 from codistill.models.batch import Batch, Shape
 from codistill.models.build import build_meta_model, build_model
 from codistill.models.config import parse_config, read_config
+from codistill.models.families import TaskShape
 from codistill.models.flops import training_flops
 from codistill.ops.cpu import matmul as products
 from codistill.ops.cpu.dropout import dropout, keep_mask
@@ -136,6 +137,16 @@ def test_the_flops_are_those_that_torch_counts(kind):
     pairs = sum(map(torch.sum, seen[:-1])) + seen[-1][batch.outputs].sum()
     expected = counter.get_total_flops() + 12 * config.hidden_size * int(pairs)
     assert training_flops(config, batch) == pytest.approx(expected, rel=0.005)
+
+
+@pytest.mark.parametrize("task", [TaskShape("classes", 1), TaskShape("tags", 1)])
+def test_a_taggers_flops_count_every_token_in_the_last_layer(task):
+    config = parse_config(CONFIGS["classic"] | {"vocab_size": 101}, "test")
+    config = dataclasses.replace(config.without_next_sentence(), task=task)
+    batch = Batch.pack(*padded_rows(101))
+    depths = (dataclasses.replace(config, num_hidden_layers=depth) for depth in (1, 2))
+    one, two = (training_flops(each, batch) for each in depths)
+    assert (two == 2 * one) == (task.kind == "tags")
 
 
 @pytest.mark.parametrize(
