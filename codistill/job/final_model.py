@@ -73,5 +73,6 @@ def export_once(spec: RunSpec) -> None:
         place = run / _FOLDER / name if name else run / _FOLDER
         if not holds(place, "config.json", "model.safetensors"):
             export(models(team), place, *scores[team])
-            print(f"exported the best model: {models(team).pick}", flush=True)
+            if not config.has_task:  # A task's students are not chosen among.
+                print(f"exported the best model: {models(team).pick}", flush=True)
         print(f"{place} holds the model, for transformers' from_pretrained", flush=True)
