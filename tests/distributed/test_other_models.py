@@ -68,6 +68,7 @@ def test_unlike_families_codistil_under_a_teacher(train, run, tmp_path, base_opt
     assert_follows_the_equations(train, run, 2, base_options | options, teacher)
 
 
+@pytest.mark.slow
 def test_a_model_that_transformers_runs_trains_as_ours_do(train, run, tmp_path, folder_of, printed):
     """BigBird has a pooler that nothing reads. Its dropout is on, and must resume too."""
     source = folder_of("big_bird", hidden_dropout_prob=0.1)

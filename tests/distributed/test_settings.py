@@ -59,6 +59,7 @@ def test_every_value_is_shown_with_its_origin_and_serves_as_a_recipe(settings, t
     assert again == shown and not again.notices
 
 
+@pytest.mark.slow
 def test_the_defaults_are_the_presets(settings, train, run, tmp_path):
     assert settings() == settings(recipe="fast")
     assert settings(learning_rate=1e-3) == settings() | {"learning_rate": 1e-3}

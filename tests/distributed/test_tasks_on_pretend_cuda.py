@@ -73,6 +73,7 @@ def test_score_follows_the_cpu(on_device, printed, assets, tmp_path):
     assert printed(*command, tmp_path / "cpu") in on_device(*command, tmp_path / "device")
 
 
+@pytest.mark.slow
 def test_a_dry_run_estimates_for_the_device_and_times_it(on_device, base_options, run):
     options = base_options | {"precision": "bf16"}
     output = on_device("train", *flags(**options, output_dir=run, dry_run=True, link_mbps=10))

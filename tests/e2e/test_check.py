@@ -15,7 +15,7 @@ def check(rank, broken):
 
 
 @pytest.mark.parametrize(("ranks", "broken"), [(2, 1), (1, None), (2, None)])
-@pytest.mark.first_case
+@pytest.mark.slow
 def test_it_passes_only_if_every_rank_is_right(ranks, broken):
     job = Ranks(ranks, check, broken)
     assert job.wait(patience=400) == [int(broken is not None)] * ranks, job.output

@@ -188,6 +188,7 @@ def test_names_stay_text(tmp_path, printed):
     assert "_&lt;img src=x" in page.drawn and "$x^$" in page.drawn
 
 
+@pytest.mark.slow
 def test_a_runs_report(run, base_options, assets, tmp_path, printed, refused):
     options = base_options | {"online_distillation": "original", "output_dir": run, "eval_steps": 3}
     start_training(2, **options, burnin_steps=2).succeeds()

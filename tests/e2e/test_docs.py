@@ -119,6 +119,7 @@ def test_a_failure_in_the_background_fails_a_tutorial(tmp_path):
         run_commands("false &\ntrue &\nwait", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_readmes_job(tmp_path, assets):
     (commands,) = (text for _, text in blocks(ROOT / "README.md") if "torchrun" in text)
     for old, new in {

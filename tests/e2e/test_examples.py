@@ -67,6 +67,7 @@ def pictures(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_image_trainer_in_every_mode(pictures, tmp_path):
     small = "--small --size=16 --epochs=5 --batch_size=4 --every=4 --workers=0 --learning_rate=3"
     heads = set()

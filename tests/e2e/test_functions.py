@@ -24,6 +24,7 @@ def one_thread(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+@pytest.mark.slow
 def test_a_run_equals_the_commands_and_can_be_fine_tuned(
     train, base_options, run, tmp_path, capsys
 ):

@@ -177,7 +177,7 @@ def test_a_separate_job_learns_from_the_weights_that_the_release_published(relea
 
 
 @every_release
-@pytest.mark.first_case
+@pytest.mark.slow
 def test_a_comparison_goes_on(release, stored):
     begun = Path("comparison/runs").glob("*/metrics.0.jsonl")
     before = {metrics: metrics.read_text() for metrics in begun}

@@ -163,6 +163,7 @@ class Also:
         return self.words
 
 
+@pytest.mark.slow
 def test_a_dead_server_costs_no_row_and_no_secret(train, run, server, environment):
     dead = f"http://user:{SECRET}@127.0.0.1:{free_port()}"
     job = train(hook=environment(MLFLOW_TRACKING_URI=dead), report_to="mlflow").succeeds()
