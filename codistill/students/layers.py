@@ -22,7 +22,7 @@ def starting_layers(teacher: BertConfig, count: int) -> list[int]:
     if count > (depth := teacher.num_hidden_layers):
         raise InputError(f"--num_layers {count} is more than the teacher's {depth}")
     kind = teacher.task and teacher.task.kind
-    if kind in ("classes", "tags"):  # Their upper layers are of little use without the lower ones.
+    if kind in ("classes", "tags"):  # A tagger does better from these, and a classifier no worse.
         return list(range(count))
     wanted = [round(n * (depth - 1) / max(1, count - 1)) for n in range(count)]
     if isinstance(teacher, ModernConfig):  # A layer should keep its window and its rotations.
