@@ -3,7 +3,9 @@
     python benchmarks/family.py SHARDS WORK LARGE SMALL [flags of train]
 
 The large model sees 20 tokens for each of its parameters. `longer` gives the small model all the
-family's matrix products. The same command again goes on where it stopped.
+family's matrix products, and in `mutual` the large model learns from the small one too. With
+--tasks, the small models are scored on the quick suite.
+The same command again goes on where it stopped.
 """
 
 import argparse
@@ -13,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from codistill import cli
 from codistill.cli.train import parse_train_config
 from codistill.metrics.jsonl import metrics_path, rows_until
 from codistill.models.build import parameter_count
@@ -20,7 +23,7 @@ from codistill.plan.sample import DataSample
 from codistill.spec.run import build_run_spec
 
 TOKENS_PER_PARAMETER = 20
-WAYS = ("family", "alone", "afterwards", "longer", "large")
+WAYS = ("family", "alone", "afterwards", "longer", "large", "mutual")
 
 
 def final_loss(run: Path, team: int = 0) -> float:
@@ -34,6 +37,7 @@ def main() -> None:
         parser.add_argument(name)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--tasks", type=Path)
     args, flags = parser.parse_known_args()
     flags = [f"--input_file={args.shards}", "--eval_steps=0", *flags]
     both = ["--config_file", args.large, args.small]
@@ -53,14 +57,19 @@ def main() -> None:
             "afterwards": (alone + teacher, tokens),
             "longer": (alone, round(tokens * (1 + share) / share)),
             "large": ([f"--config_file={args.large}"], tokens),
+            "mutual": ([*both, "--online_distillation=logit", "--num_ranks=2"], tokens),
         }
         for way in args.ways:
             own, length = plans[way]
             own = [*own, f"--max_tokens={length}", f"--seed={seed}", f"--output_dir={runs[way]}"]
             command = [sys.executable, "-m", "codistill", "train", *flags, *own]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            losses = (final_loss(runs[way], team) for team in range(1 + (way == "family")))
+            teams = 2 if way in ("family", "mutual") else 1
+            losses = (final_loss(runs[way], team) for team in range(teams))
             print(f"seed {seed}, {way}:", *(f"{loss:.4f}" for loss in losses), flush=True)
+            if args.tasks and way not in ("large", "mutual"):
+                own = [f"--team={teams - 1}", f"--seeds={seed}", f"--output_dir={runs[way]}-scores"]
+                cli.main(["score", str(runs[way]), f"--tasks={args.tasks}", "--quick", *own])
 
 
 if __name__ == "__main__":

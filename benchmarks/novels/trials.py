@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import socket
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -43,7 +44,7 @@ def launch(arguments: list[str], count: int, log: Path) -> None:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     ranks = []
     for rank in range(count):
-        own = meeting | {"RANK": str(rank), "WORLD_SIZE": str(count)}
+        own = meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(count)}
         ranks.append(CONTEXT.Process(target=_rank, args=(own, arguments, log)))
         ranks[-1].start()
     for process in ranks:
@@ -94,11 +95,20 @@ def trial(line: str, tasks: Path | None, scratch: Path) -> dict[str, object]:
     return result(run) | {"downstream": downstream, "flags": line}
 
 
-def pending(trials: Path, table: Path) -> list[str]:
-    with table.open(newline="") as file:
-        done = {row["flags"] for row in csv.DictReader(file)}
-    lines = (" ".join(line.partition("#")[0].split()) for line in trials.read_text().splitlines())
-    return [line for line in lines if line and line not in done]
+def run_pending(read: Callable[[], list[str]], table: Path, tasks: Path | None = None) -> None:
+    """`read` gives the trials' lines."""
+    if not table.exists():
+        table.write_text(HEADER + "\n")
+    while True:
+        with table.open(newline="") as file:
+            done = {row["flags"] for row in csv.DictReader(file)}
+        lines = (" ".join(line.partition("#")[0].split()) for line in read())
+        if not (pending := [line for line in lines if line and line not in done]):
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            row = trial(pending[0], tasks, Path(scratch))
+        with table.open("a", newline="") as file:
+            csv.DictWriter(file, HEADER.split(","), lineterminator="\n").writerow(row)
 
 
 def main() -> None:
@@ -107,13 +117,7 @@ def main() -> None:
     parser.add_argument("table", type=Path)
     parser.add_argument("--tasks", type=Path)
     options = parser.parse_args()
-    if not options.table.exists():
-        options.table.write_text(HEADER + "\n")
-    while lines := pending(options.trials, options.table):
-        with tempfile.TemporaryDirectory() as scratch:
-            row = trial(lines[0], options.tasks, Path(scratch))
-        with options.table.open("a", newline="") as file:
-            csv.DictWriter(file, HEADER.split(","), lineterminator="\n").writerow(row)
+    run_pending(lambda: options.trials.read_text().splitlines(), options.table, options.tasks)
 
 
 if __name__ == "__main__":

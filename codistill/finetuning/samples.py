@@ -11,13 +11,15 @@ from codistill.data.loader import Request, SampleSource
 from codistill.data.rows import Rows
 from codistill.data.seeds import derive_seed
 from codistill.finetuning.rows import TokenRow
-from codistill.models.families import TaskShape
+from codistill.finetuning.variation import Tokens, Variation
 
 
 class TaskSamples(SampleSource):
     """They are held in memory. In place of a next-sentence label, each row has its number."""
 
     remote = False
+    variation: Variation | None = None
+    """It changes every unlabelled sample, and half of the labelled, which lose their labels."""
 
     def __init__(self, samples: Sequence[Sequence[TokenRow]]) -> None:
         rows, self.size = list(chain.from_iterable(samples)), len(samples)
@@ -31,30 +33,46 @@ class TaskSamples(SampleSource):
             if row.tags:
                 self.tags[start + np.array(row.marked)] = row.tags
         self.labels = np.array([row.label for row in rows], np.float32)
+        self._has_label = np.isfinite(self.labels) | np.array([bool(row.tags) for row in rows])
 
     @property
     def labelled(self) -> bool:
-        return bool((self.tags >= 0).any() or np.isfinite(self.labels).any())
+        return bool(self._has_label.any())
 
     @property
     def checksum(self) -> int:
         arrays = self.lengths, self.ids, self.segments, self.tags, self.labels
         return zlib.crc32(repr([zlib.crc32(each.data) for each in arrays]).encode())
 
-    def count_outputs(self, task: TaskShape) -> int:
-        """A model gives one for each row, and a tagger one for each token."""
-        return len(self.ids if task.kind == "tags" else self.lengths)
-
     def read(self, request: Request) -> Rows:
         first, size = request.own_slice()
-        places = (divmod(at, self.size) for at in range(first, first + size))
-        chosen = (_order(self.size, request.seed, epoch)[at] for epoch, at in places)
-        numbers = np.concatenate([np.arange(*self._first_rows[n : n + 2]) for n in chosen])
-        lengths = self.lengths[numbers]
-        real = np.arange(lengths.max()) < lengths[:, None]
-        tokens = (self._starts[numbers, None] + np.arange(lengths.max())) * real
-        tags = np.where(real, self.tags[tokens], -1)
-        return Rows(self.ids[tokens] * real, self.segments[tokens] * real, lengths, tags, numbers)
+        rows = [row for at in range(first, first + size) for row in self._sample(request.seed, at)]
+        lengths = np.array([len(tokens.ids) for tokens, _, _ in rows])
+        ids, segments = np.zeros((2, len(rows), lengths.max()), np.int32)
+        tags = np.full_like(ids, -1)
+        for at, (tokens, own_tags, _) in enumerate(rows):
+            place = at, slice(lengths[at])
+            ids[place], segments[place], tags[place] = tokens.ids, tokens.segments, own_tags
+        return Rows(ids, segments, lengths, tags, np.array([number for _, _, number in rows]))
+
+    def _sample(self, seed: int, at: int) -> list[tuple[Tokens, np.ndarray | int, int]]:
+        """Each row's tokens, tags and number. A varied row has -1 for those last two."""
+        epoch, place = divmod(at, self.size)
+        sample = _order(self.size, seed, epoch)[place]
+        numbers = range(*self._first_rows[sample : sample + 2])
+        if self.variation:
+            rng = np.random.default_rng(derive_seed(seed, "variation", at))
+            if not self._has_label[numbers[-1]] or rng.random() < 0.5:
+                others = rng.integers(len(self.lengths), size=len(numbers))
+                pairs = zip(map(self._tokens, numbers), map(self._tokens, others), strict=True)
+                return [(self.variation(row, other, rng), -1, -1) for row, other in pairs]
+        return [(self._tokens(n), self.tags[self._span(n)], n) for n in numbers]
+
+    def _span(self, number: int) -> slice:
+        return slice(self._starts[number], self._starts[number] + self.lengths[number])
+
+    def _tokens(self, number: int) -> Tokens:
+        return Tokens(self.ids[self._span(number)], self.segments[self._span(number)])
 
     def close(self) -> None:
         """It has no files."""

@@ -39,11 +39,7 @@ def describe(spec: RunSpec, device: str) -> str:
         f"as {accumulation} × {batch // spec.dp_size // accumulation} on each "
         + (f"group of {shards} ranks" if grouped else "rank"),
         "model": "; ".join(map(_model, configs)),
-        **(
-            {"teacher": _teacher(spec.teacher, config, spec.teacher_share < 1)}
-            if spec.teacher
-            else {}
-        ),
+        **({"teacher": _teacher(spec.teacher, config)} if spec.teacher else {}),
         "weights": _weights(spec),
         "schedule": f"phase {saving.phase}, {steps:,} steps of {config.optimizer.name}: "
         f"warm-up to {schedule.peak:g} over {schedule.warmup * schedule.steps:,.0f}, "
@@ -81,10 +77,8 @@ def _model(model: BertConfig) -> str:
     )
 
 
-def _teacher(teacher: TeacherSpec, config: TrainConfig, once: bool) -> str:
+def _teacher(teacher: TeacherSpec, config: TrainConfig) -> str:
     place = f"on {config.teacher.ranks} rank(s)" if config.teacher.ranks else "on every rank"
-    if once:
-        place = "once on each row"
     if cache := teacher.cache:
         place = f"as {f'its top {cache.top_k}' if cache.top_k else 'states'} in {cache.folder}"
     how = teacher_divergence(config)

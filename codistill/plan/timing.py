@@ -26,7 +26,6 @@ from codistill.spec.run import RunSpec
 from codistill.spec.teacher import build_teachers
 from codistill.sync.config import DiLoCoConfig
 from codistill.sync.diloco import all_reduce_bytes
-from codistill.teacher.source import as_given
 from codistill.training.builders import build_train_module
 from codistill.training.dataloader import Packer
 from codistill.training.step import StepBatch
@@ -89,7 +88,7 @@ def calculate_steps(spec: RunSpec, sample: DataSample, card: Card) -> StepTimes:
     own = sum(each) if spec.config.distill.family else max(each)
     forwards = own * spec.config.runtime.checkpoint_activations
     if spec.teacher and spec.runs_teacher:
-        forwards += seconds(spec.teacher.config) * spec.teacher_share
+        forwards += seconds(spec.teacher.config)
     return StepTimes(own + forwards / 3, max(map(seconds, spec.models.configs)) / 3)
 
 
@@ -112,14 +111,7 @@ def time_steps(spec: RunSpec, device: torch.device) -> StepTimes:
     size, count = config.data.micro_batch_size(spec.dp_size), min(accumulation, _MOST_MICRO_BATCHES)
     with closing(spec.samples()):
         batches, *_ = dataclasses.replace(Packer.of(spec), count=count)(Request(0, 0, count * size))
-    batch, teaching = StepBatch([each.to(device) for each in batches]), 0.0
-    if teacher and spec.teacher_share < 1:
-        for _ in range(2):  # The first is slow.
-            start = time.perf_counter()
-            outputs = list(teacher.outputs(batch.micro_batches, ()))
-            outputs[-1]["task"].cpu()  # This waits for the device.
-        teaching = (time.perf_counter() - start) * spec.teacher_share * accumulation / count
-        teacher.outputs, batch = as_given, batch._replace(teacher_outputs=outputs)
+    batch = StepBatch([each.to(device) for each in batches])
 
     def step(with_peer: bool) -> float:
         mirror.runs = with_peer
@@ -131,7 +123,7 @@ def time_steps(spec: RunSpec, device: torch.device) -> StepTimes:
     step(with_peer=True)  # The first is slow.
     rounds = [(step(with_peer=False), step(with_peer=True)) for _ in range(_ROUNDS)]
     without, with_one = map(statistics.median, zip(*rounds, strict=True))
-    return StepTimes(without + teaching, max(0.0, with_one - without))
+    return StepTimes(without, max(0.0, with_one - without))
 
 
 def finishing_time(

@@ -38,8 +38,8 @@ from codistill.spec.implied import (
     with_team_settings,
 )
 from codistill.spec.models import TeamModels
-from codistill.spec.students import fits_in_table, with_student_schedule
-from codistill.spec.task_data import open_task_data
+from codistill.spec.students import with_student_schedule
+from codistill.spec.task_data import open_task_data, with_varied_rows
 from codistill.spec.teacher import choose_teacher, open_teacher
 from codistill.teacher.spec import TeacherSpec
 
@@ -79,14 +79,6 @@ class RunSpec:
     def runs_teacher(self) -> bool:
         """Whether each student's rank does."""
         return bool(self.teacher and not (self.teacher.cache or self.config.teacher.ranks))
-
-    @property
-    def teacher_share(self) -> float:
-        """The rows that it reads for each that is trained on. Below 1, its outputs are kept."""
-        if not (self.teacher and self.runs_teacher and fits_in_table(self.teacher, self.data)):
-            return 1.0
-        epoch = math.ceil(self.data.size / self.config.data.train_batch_size)
-        return min(1.0, epoch / self.config.schedule.max_steps)
 
     @property
     def stop_step(self) -> int:
@@ -191,6 +183,8 @@ def _build_run_spec(
     micro_batch = config.data.micro_batch_size(dp_size)
     if not config.has_task:
         data = with_held_out(data, config, splits, limits, micro_batch, notes)
+    elif teacher and (config.schedule.max_steps - 1) * config.data.train_batch_size >= data.size:
+        data = with_varied_rows(data, open_teacher(teacher, config))
     config = with_evaluations(config, data)
     if device.type != "cpu":
         config = with_snapshots(config, models, data, dp_size)

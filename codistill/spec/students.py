@@ -9,18 +9,17 @@ import torch
 from codistill.checkpoint.loading import SavedModel
 from codistill.config.distill import DistillRunConfig
 from codistill.errors import InputError
-from codistill.finetuning.samples import TaskSamples
 from codistill.models.build import parameter_count
 from codistill.models.families import BertConfig
+from codistill.optim.precision import choose_precision
 from codistill.spec.data import TrainingData
 from codistill.students.config import TeacherKind
 from codistill.teacher.spec import TeacherSpec
 
 _TOKENS_IN_A_STEP = {"cpu": 512, "gpu": 4096}
 _FLOPS = {"cpu": 2.5e14, "gpu": 5e16}
-"""For each rank. It takes two cores about 40 minutes."""
+"""For each rank. That takes two cores about 40 minutes in fp32. In bf16 they do twice as much."""
 _MOST_EPOCHS = 8
-_LARGEST_TABLE = 1 << 27
 _RATE, _HIGHEST_RATE = 2e-4, 2e-3
 
 
@@ -68,21 +67,13 @@ def with_student_schedule(
     config = config.implying("the default for distill", learning_rate=_rate(students))
     if config.schedule.epochs or config.schedule.max_tokens:
         return config
-    teaching, learning = 2 * _products(teacher.config), 6 * sum(map(_products, students))
-    budget = _FLOPS[place] * dp_size * len(students) / data.tokens_per_sample / data.size
-    epochs = budget / (teaching + learning)
-    if epochs > 1 and fits_in_table(teacher, data):
-        epochs = (budget - teaching) / learning
+    flops = _FLOPS[place] * dp_size * len(students)
+    if place == "cpu" and choose_precision("auto", device, students[0].hidden_size) == "bf16":
+        flops *= 2
+    per_token = 2 * _products(teacher.config) + 6 * sum(map(_products, students))
+    epochs = flops / per_token / data.tokens_per_sample / data.size
     steps = min(epochs, _MOST_EPOCHS) * data.size / config.data.train_batch_size
     return config.implying("the text, the models and the device", max_steps=math.ceil(steps))
-
-
-def fits_in_table(teacher: TeacherSpec, data: TrainingData) -> bool:
-    """Whether a rank can hold its outputs for all the rows. Hidden states are too many."""
-    task, samples = teacher.config.task, data.sources[0].samples
-    if teacher.hidden_weight or not (task and isinstance(samples, TaskSamples)):
-        return False
-    return samples.count_outputs(task) * task.outputs <= _LARGEST_TABLE
 
 
 def _rate(students: Sequence[BertConfig]) -> float:

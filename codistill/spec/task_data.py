@@ -1,5 +1,6 @@
 """The rows from which students learn their teacher's task, and those that they are tested on."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from itertools import cycle
@@ -17,6 +18,8 @@ from codistill.finetuning.rows import TokenRow, encode_split, encode_texts, with
 from codistill.finetuning.samples import TaskSamples
 from codistill.finetuning.tasks import Split, Task, read_task
 from codistill.finetuning.texts import Texts, as_pairs, hold_out, read_rows
+from codistill.finetuning.variation import Variation
+from codistill.models.build import build_meta_model
 from codistill.spec.data import TrainingData
 
 _LONGEST_ROW = 512
@@ -64,6 +67,18 @@ def open_task_data(config: DistillRunConfig, teacher: SavedModel, notes: list[st
     return TrainingData.of_task(
         samples, about, Tests(tested, task if files.eval_file else None, names)
     )
+
+
+def with_varied_rows(data: TrainingData, teacher: SavedModel) -> TrainingData:
+    """For a run of more than one epoch."""
+    (source,), model = data.sources, build_meta_model(teacher.config)
+    samples, words = copy.copy(source.samples), model.word_table
+    assert isinstance(samples, TaskSamples) and teacher.vocabulary
+    name = next(name for name, weight in model.named_parameters() if weight is words)
+    embeddings = teacher.fitted(teacher.config)[name]
+    samples.variation = Variation(samples.ids, source.max_length, teacher.vocabulary, embeddings)
+    source = dataclasses.replace(source, samples=samples, about=f"{source.about}, varied afresh")
+    return dataclasses.replace(data, sources=[source])
 
 
 def _read_task(

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, product, starmap
 
 import numpy as np
@@ -118,16 +118,6 @@ def build_teacher_dataloader(
             groups = readers(state).values()
             work = ((batch, ranks) for ranks in groups for batch in next(loaded).micro_batches)
             yield state.step + 1, work
-
-
-def build_epoch_dataloader(
-    spec: RunSpec, dp_rank: int, device: torch.device
-) -> Generator[StepBatch, None, None]:
-    """A rank's share of one pass over a task's samples, a micro-batch at a time."""
-    size, total = spec.config.data.micro_batch_size(spec.dp_size), spec.data.size
-    firsts = range(dp_rank * size, total, spec.dp_size * size)
-    requests = (Request(0, first, min(size, total - first)) for first in firsts)
-    return _load(spec, replace(Packer.of(spec), count=1), requests, device)
 
 
 def _states(spec: RunSpec) -> Iterator[TrainState]:

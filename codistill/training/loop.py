@@ -17,7 +17,6 @@ from codistill.spec.run import RunSpec
 from codistill.training.builders import build_schedule, build_sinks, build_train_modules
 from codistill.training.dataloader import build_dataloader
 from codistill.training.member import Member
-from codistill.training.teacher_table import tabulate
 
 
 class Trainer(ExitStack):
@@ -42,8 +41,6 @@ class Trainer(ExitStack):
         """The largest comes first."""
         self.train_module = self.members[0].module
         self.timers = self.train_module.timers
-        if (teacher := self.train_module.teacher) and spec.teacher_share < 1:
-            teacher.outputs = tabulate(teacher.outputs, spec, self.dims, self.watchdog).outputs
         self._begin_syncs()
         batches = build_dataloader(spec, self.team, teams.team_rank, device)
         self.batches = self.enter_context(closing(batches))

@@ -101,7 +101,6 @@ def test_distill_follows_the_cpu(on_device, assets, tmp_path, family, head, opti
     cpu = Ranks(1, run_on_cpu, [*command, str(tmp_path / "cpu"), "--precision=fp32"])
     output = on_device(*command, tmp_path / "device", "--precision=bf16")
     assert ("and replayed" in output) == ("compile" in options)
-    assert ("once on each row" in output) == ("hidden_weight" not in options)
     waits = {sync.function for step in syncs.recordings(output) for sync in step}
     assert waits <= {"Replayed._capture"}
     cpu.succeeds()

@@ -254,16 +254,14 @@ def test_a_stopped_run_resumes_exactly_and_ranks_change_nothing(distill, teacher
 
 @pytest.mark.parametrize("kind", ["tags", "bare", "classes"])
 @pytest.mark.first_case
-def test_keeping_the_teachers_outputs_changes_no_loss(distill, teacher_of, run, tmp_path, kind):
-    """A teacher on a rank of its own runs at every step. The others run once on each row."""
+def test_rows_are_varied_alike_on_any_ranks(distill, teacher_of, run, tmp_path, kind):
     teacher, text = teacher_of(kind), write_documents(tmp_path / "few.txt", documents(2))
     options = {"text": text, "max_steps": 9, "train_batch_size": 4, "learning_rate": 1e-3}
     live = distill(teacher, **options, ranks=3, teacher_ranks=1, output_dir=tmp_path / "live")
     whole = distill(teacher, **options, ranks=2, output_dir=tmp_path / "whole")
     distill(teacher, **options, ranks=2, steps_this_run=5).succeeds()
-    assert "once on each row" in distill(teacher, **options, ranks=2).succeeds().output
-    assert "once on each row" not in live.succeeds().output
-    whole.succeeds()
+    assert "varied afresh" in distill(teacher, **options, ranks=2).succeeds().output
+    live.succeeds(), whole.succeeds()
     assert_same_run(run, tmp_path / "whole")
     ours, theirs = ([row["loss"] for row in rows(each)] for each in (run, tmp_path / "live"))
     assert ours == pytest.approx(theirs, rel=1e-3)
