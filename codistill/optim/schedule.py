@@ -63,7 +63,7 @@ class Schedule:
 def auto_learning_rate(
     optimizer: str, width: int, post_norm_layers: int, batch_tokens: float, steps: int
 ) -> float:
-    """For training from scratch. With Muon it beat half and twice itself at widths 64 to 256."""
+    """For training from scratch. With Muon it beat half and twice itself at widths 64 to 512."""
     rate = 0.012 * (width / 64) ** -0.75 * (batch_tokens / 1024) ** 0.2 * (steps / 1000) ** -0.35
     rate = min(rate, _HIGHEST_RATE) * (_ADAM_SHARE if optimizer.endswith("adam") else 1)
     if post_norm_layers and not optimizer.endswith("lamb"):  # At the full rate they collapse.
