@@ -156,7 +156,7 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", METHODS)
-@pytest.mark.first_case
+@pytest.mark.slow
 def test_teams_differ_and_equal_the_plain_loops(trained, name):
     ranks = [found[name] for found in trained[1]]
     for own in ranks:
@@ -167,6 +167,7 @@ def test_teams_differ_and_equal_the_plain_loops(trained, name):
     assert max(gaps) > 0.01
 
 
+@pytest.mark.slow
 def test_each_team_reads_every_row_in_its_own_order(trained):
     def read(ranks):
         batches = [batch for found in ranks for batch in found["swap"]["batches"]]
@@ -178,6 +179,7 @@ def test_each_team_reads_every_row_in_its_own_order(trained):
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.slow
 def test_each_team_evaluates_saves_and_resumes_its_own_model(trained, name):
     folder, ranks = trained
     for rank, own in enumerate(found[name] for found in ranks):
@@ -191,15 +193,18 @@ def test_each_team_evaluates_saves_and_resumes_its_own_model(trained, name):
         assert_identical(own["resumed"], own["weights"])
 
 
+@pytest.mark.slow
 def test_one_teams_checkpoint_names_every_teams(trained):
     for found in trained[1]:
         assert_identical(found["from a path"], found["swap"]["weights"])
 
 
+@pytest.mark.slow
 def test_teams_stop_early_together(trained):
     assert [found["stopped at"] for found in trained[1]] == [2] * 4
 
 
+@pytest.mark.slow
 def test_what_cannot_work_is_refused_on_every_rank(trained):
     phrases = (
         "before attach",

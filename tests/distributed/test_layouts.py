@@ -34,7 +34,7 @@ from codistill.training.loop import Trainer
         (4, "classic", SAMPLED, [TP]),
     ],
 )
-@pytest.mark.first_case
+@pytest.mark.slow
 def test_each_layout_matches_the_unsharded_run(
     train, tmp_path, assets, ranks, config, options, layouts
 ):

@@ -150,6 +150,7 @@ def test_an_idle_value_in_a_recipe_is_named_too(settings, tmp_path):
     assert f"swap_delay in {mine}: no effect" in settings(recipe=mine).notices
 
 
+@pytest.mark.slow
 def test_phase2_in_a_recipe_is_as_the_flag(settings, train, assets, tmp_path):
     train(config_file=assets / "modern.json", max_steps=20).succeeds()
     mine = recipe(tmp_path, "beta1 = 0.5\n[phase2]\nbeta1 = 0.6")

@@ -252,6 +252,15 @@ def test_a_stopped_run_resumes_exactly_and_ranks_change_nothing(distill, teacher
     )
 
 
+@pytest.mark.parametrize("family", ["mpnet", "electra", *families.FAST])
+@pytest.mark.first_case
+def test_rows_are_varied_only_past_one_epoch(printed, teacher_of, text, run, family):
+    usual = flags(text=text, output_dir=run, num_layers=1)
+    command = "distill", teacher_of("classes", family), *usual, "--dry_run"
+    assert "varied afresh" in printed(*command, "--epochs=2")
+    assert "varied afresh" not in printed(*command, "--epochs=1")
+
+
 @pytest.mark.parametrize("kind", ["tags", "bare", "classes"])
 @pytest.mark.first_case
 def test_rows_are_varied_alike_on_any_ranks(distill, teacher_of, run, tmp_path, kind):

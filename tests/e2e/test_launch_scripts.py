@@ -158,7 +158,7 @@ def pretrain():
     ],
     ids=["default", "torchrun", "torchrun-without-usr1", "mpiexec", "srun"],
 )
-@pytest.mark.first_case
+@pytest.mark.slow
 def test_sigterm_saves_under_every_launcher(pretrain, training, run, launcher):
     job = pretrain(launcher, *training)
     until(lambda: steps(run) or job.poll() is not None)

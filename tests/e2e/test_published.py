@@ -27,7 +27,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
         ("answerdotai/ModernBERT-base", (90, 21), 5e-3),
     ],
 )
-@pytest.mark.first_case
+@pytest.mark.slow
 def test_logits_and_gradients_match_transformers(hub, name, lengths, error):
     folder = hub(name)
     ours = open_model(name).model()
