@@ -169,8 +169,10 @@ def _build_run_spec(
     models = TeamModels.choose(config, resume, teacher, notes, pairs, share)
     vocabulary, teachers = models.vocabulary, [teacher.config] if teacher else []
     limits = limits_of(*models.configs, *teachers, vocabulary=vocabulary)
+    task_teacher = None
     if teacher and isinstance(config, DistillRunConfig) and config.has_task:
-        data = open_task_data(config, open_teacher(teacher, config).published(), notes)
+        task_teacher = open_teacher(teacher, config)
+        data = open_task_data(config, task_teacher.published(), notes)
     else:
         config, data = open_data(config, splits, limits, teacher, share, notes)
     if scales:
@@ -183,8 +185,9 @@ def _build_run_spec(
     micro_batch = config.data.micro_batch_size(dp_size)
     if not config.has_task:
         data = with_held_out(data, config, splits, limits, micro_batch, notes)
-    elif teacher and (config.schedule.max_steps - 1) * config.data.train_batch_size >= data.size:
-        data = with_varied_rows(data, open_teacher(teacher, config))
+    before_last_step = (config.schedule.max_steps - 1) * config.data.train_batch_size
+    if task_teacher and before_last_step >= data.size:
+        data = with_varied_rows(data, task_teacher)
     config = with_evaluations(config, data)
     if device.type != "cpu":
         config = with_snapshots(config, models, data, dp_size)

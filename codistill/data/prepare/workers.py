@@ -28,13 +28,13 @@ _LONGEST_SILENCE = 60
 class Progress(tqdm):
     """A bar on a terminal. A log gets lines, which come less often as the work goes on."""
 
-    def __init__(self, doing: str, size: int, unit: str = "B", least: int = 0) -> None:
-        """Less work than `least`, which by default is a megabyte, is done in silence."""
+    def __init__(self, doing: str, size: int) -> None:
+        """Less work than a megabyte is done in silence."""
         self._logs, self._size, self._logged = not sys.stderr.isatty(), size, 0.0
-        how: dict[str, Any] = {"unit": unit, "unit_scale": True, "smoothing": 0, "miniters": 1}
+        how: dict[str, Any] = {"unit": "B", "unit_scale": True, "smoothing": 0, "miniters": 1}
         if self._logs:
             how["bar_format"] = "{desc}: {percentage:.0f}% after {elapsed}, {remaining} left"
-        super().__init__(desc=doing, total=size, disable=size < (least or _QUIET_BYTES), **how)
+        super().__init__(desc=doing, total=size, disable=size < _QUIET_BYTES, **how)
 
     def close(self) -> None:
         if not self._logs:
